@@ -1,0 +1,313 @@
+"""The mining task of Huang and Ontañón's paper on invalid action masking (arXiv 2006.14171), on the real microRTS.
+
+The engine is Java and GPL-3.0, so it is an optional install; docs/microrts.md is the manual.
+
+    pip install JPype1
+    pip install --no-deps gym-microrts==0.1.3
+"""
+
+import functools
+import gc
+import importlib.metadata
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+MAPS = {
+    4: "maps/4x4/basesWorkers4x4.xml",
+    10: "maps/10x10/basesWorkers10x10.xml",
+    16: "maps/16x16/basesWorkers16x16R20.xml",
+    24: "maps/24x24/basesWorkers24x24R20.xml",
+}
+MAX_STEPS = 200
+FRAME_SKIP = 9  # ticks after the one that takes the order, so a step is 10 ticks: one move, harvest or return
+
+# The engine describes a cell by five integers, and each becomes a one-hot group of the observation.
+HIT_POINTS, RESOURCES, OWNER, UNIT_TYPE, CURRENT_ACTION = range(5)
+GROUP_SIZES = np.array([5, 5, 3, 8, 6])
+GROUP_STARTS = GROUP_SIZES.cumsum() - GROUP_SIZES
+SELF, ENEMY = 1, 2
+PILE, BASE, BARRACKS, WORKER = 1, 2, 3, 4
+NOOP, MOVE, HARVEST, RETURN, PRODUCE, ATTACK = range(6)
+DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))  # (dy, dx): up, right, down, left
+
+# The paper's name for each of the engine's counters.
+COUNTERS = {
+    "a_null": "num_invalid_action_null",
+    "a_owner": "num_invalid_action_ownership",
+    "a_busy": "num_invalid_action_busy_unit",
+}
+
+JVM_OPTIONS = (
+    "-Djava.awt.headless=true",
+    "-Xrs",  # leaves SIGINT and SIGTERM to Python, whose handlers save a checkpoint
+    "-XX:+UseSerialGC",  # a game is a few kilobytes: no collector threads, and a small heap
+    "-Xms16m",
+    "-Xmn8m",
+    "-Xmx256m",
+    "-XX:MaxInlineLevel=2",  # with less inlining the compiler warms up on far less CPU, to about the same speed
+    "-XX:FreqInlineSize=60",
+    "-XX:-UsePerfData",  # no file per process in the temporary folder
+    "-XX:-PrintWarnings",  # newer Javas call the next option deprecated
+    "-XX:+DontYieldALot",  # the engine yields its core at every tick, which is slow on a busy machine
+)
+
+_jvm_pid: int | None = None  # the process that started the JVM
+
+
+def find_engine() -> Path:
+    """The folder with the engine's jar and maps. Raises, with what to install, if a part is missing. Starts no JVM."""
+    missing = []
+    try:
+        import jpype
+
+        jpype.getDefaultJVMPath()
+    except ImportError:
+        missing.append("JPype")
+    except (ValueError, OSError):  # JPype's JVMNotFoundException is a ValueError
+        missing.append("Java")
+    try:
+        # Only the wheel's files are used. Importing it would need the old gym.
+        wheel = importlib.metadata.distribution("gym-microrts")
+        if wheel.version != "0.1.3":
+            missing.append(f"gym-microrts 0.1.3 (found {wheel.version})")
+    except importlib.metadata.PackageNotFoundError:
+        missing.append("gym-microrts")
+    if missing:
+        raise gym.error.DependencyNotInstalled(
+            f"The microRTS envs cannot find {' or '.join(missing)}. They need all three of:\n"
+            "    pip install JPype1\n"
+            "    pip install --no-deps gym-microrts==0.1.3\n"
+            "    a Java runtime, such as `apt install default-jre-headless` (set JAVA_HOME if it is not found)"
+        )
+    return Path(str(wheel.locate_file("microrts")))
+
+
+def _refuse_forked_jvm() -> None:
+    # A fork copies the JVM's memory but not its threads, so the child would wait for ever at its first collection.
+    if _jvm_pid is not None and _jvm_pid != os.getpid():
+        raise RuntimeError(
+            "This process was forked after its parent started the JVM, and a JVM does not survive a fork. "
+            "Start the workers before the parent's first microRTS reset, or spawn them: "
+            "AsyncVectorEnv(..., context='spawn')."
+        )
+
+
+def _start_jvm(folder: Path) -> None:
+    """Starts this process's one JVM, unless that is done. All envs in the process share it."""
+    global _jvm_pid
+    if _jvm_pid is not None:
+        return
+    import jpype
+
+    jpype.addClassPath(folder / "microrts.jar")  # this also works on a JVM that other code has started
+    if not jpype.isJVMStarted():
+        jpype.startJVM(*JVM_OPTIONS, ignoreUnrecognized=True, interrupt=False)
+        # JPype makes Python's garbage collector start Java's. That hangs any process forked later, even one that
+        # never touches microRTS, and a heap this small does not need it.
+        gc.callbacks[:] = [hook for hook in gc.callbacks if getattr(hook, "__module__", None) != "_jpype"]
+    _jvm_pid = os.getpid()
+    # The engine prints a line for each game and a stack trace for each pair of orders that collide.
+    system, stream = jpype.JClass("java.lang.System"), jpype.JClass("java.io.OutputStream")
+    silence = jpype.JClass("java.io.PrintStream")(stream.nullOutputStream())
+    system.setOut(silence)
+    system.setErr(silence)
+
+
+@functools.cache  # the engine has only a handful of different reports, so each is parsed once
+def _raised_counters(report: str) -> tuple[str, ...]:
+    """The counters that went up in one step, from the engine's JSON report."""
+    counts = json.loads(report)["invalid_action_stats"]
+    return tuple(key for key, name in COUNTERS.items() if counts[name])
+
+
+class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
+    """Give one unit one order a step, for +1 a harvest and +1 a return to the base. The enemy never acts.
+
+    An action is (source cell, type, move direction, harvest direction, return direction, produce direction,
+    produced unit type, attack cell), where a cell is y * size + x.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, size: int, r_invalid: float = 0.0, render_mode: str | None = None) -> None:
+        if size not in MAPS:
+            raise ValueError(f"size must be one of {list(MAPS)}, not {size!r}")
+        if not -math.inf < r_invalid <= 0:
+            raise ValueError(f"r_invalid is added to the reward, so it must be zero or negative, not {r_invalid!r}")
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
+        self.size, self.r_invalid, self.render_mode = size, r_invalid, render_mode
+        self._folder = find_engine()
+
+        cells, depth = size * size, int(GROUP_SIZES.sum())
+        self._nvec = [cells, 6, 4, 4, 4, 4, 7, cells]
+        self.action_space = gym.spaces.MultiDiscrete(self._nvec)
+        self.observation_space = gym.spaces.Box(0, 1, (size, size, depth), np.uint8)
+        # Where each group of each cell starts in the flattened observation, and its last value. Both (5, cells).
+        self._starts = GROUP_STARTS[:, None] + depth * np.arange(cells)
+        self._limits = np.repeat(GROUP_SIZES[:, None] - 1, cells, axis=1).astype(np.int32)
+        # The JVM waits for the first reset: AsyncVectorEnv builds one env in the parent and only then forks.
+        self._client: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)  # the game itself has no chance in it
+        _refuse_forked_jvm()
+        if self._client is None:
+            self._connect()
+        self._steps = 0
+        self._totals: dict[str, Any] = {**dict.fromkeys(COUNTERS, 0), "unpenalised_return": 0.0}
+        return self._observe(self._client.reset()), dict(self._totals)
+
+    def step(self, action: np.ndarray | Sequence[int]) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._require_game()
+        order = self._checked(action)
+        if len(order) != len(self._nvec):
+            raise ValueError(f"An action has {len(self._nvec)} components, but got {order}")
+        self._order[:] = order
+        response = self._client.step(self._orders, FRAME_SKIP)
+        self._steps += 1
+
+        reward = float(response.reward[0])
+        self._totals["unpenalised_return"] += reward
+        # All three counters are about the source cell. A bad type or parameter only wastes time.
+        for key in _raised_counters(str(response.info)):
+            self._totals[key] += 1
+            reward += self.r_invalid
+        terminated = bool(response.done[0])  # no pile is left
+        return self._observe(response), reward, terminated, self._steps >= MAX_STEPS, dict(self._totals)
+
+    def action_masks(self) -> np.ndarray:
+        """The paper's mask, (2 * cells + 29,): own idle units as the source, idle enemies as the attack cell."""
+        self._require_game()
+        cells = self._nvec[0]
+        mask = np.ones(sum(self._nvec), dtype=bool)
+        mask[:cells] = self._sources()
+        targets = self._idle_units(ENEMY)
+        mask[-cells:] = targets
+        if not targets.any():
+            mask[-cells] = True  # with no enemy left, an attack on any cell does nothing
+        return mask
+
+    def conditional_action_mask(self, prefix: np.ndarray | Sequence[int]) -> np.ndarray:
+        """The full mask: the source's for an empty prefix, else that of all the components after the prefix.
+
+        The first component of an answer is never empty. A later one is where the unit has no use for it.
+        """
+        self._require_game()
+        chosen = self._checked(prefix)
+        if not chosen:
+            return self._sources()
+        source = chosen[0]
+        if self._planes[OWNER, source] == SELF and self._planes[CURRENT_ACTION, source] == NOOP:
+            self._source[0] = source
+            mask = np.asarray(memoryview(self._client.getUnitActionMasks(self._source_rows)[0])).astype(bool)
+        else:
+            # The engine throws for an empty cell and offers orders to a busy unit, so it is not asked.
+            mask = np.zeros(sum(self._nvec[1:]), dtype=bool)
+            mask[NOOP] = True
+        if len(chosen) > 1:
+            mask = mask[sum(self._nvec[1 : len(chosen)]) :]
+            if len(mask) and not mask[: self._nvec[len(chosen)]].any():
+                mask[0] = True  # an unused parameter that comes first must not read as a dead end
+        return mask
+
+    def render(self) -> Any:
+        """Blue is ours, red the enemy's and green a pile. Mobile units are small, with a green dot for a load."""
+        if self.render_mode is None:
+            return None
+        self._require_game()
+        side = 480 // self.size
+        frame = np.full((self.size, side, self.size, side, 3), 235, dtype=np.uint8)  # (y, row, x, column, rgb)
+        frame[:, 0] = frame[:, :, :, 0] = 200
+        colours = ((60, 160, 80), (50, 100, 210), (210, 70, 60))  # by owner
+        for cell in np.flatnonzero(self._planes[UNIT_TYPE]):
+            _, load, owner, unit_type, _ = self._planes[:, cell]
+            tile = frame[cell // self.size, :, cell % self.size]  # (side, side, 3)
+            margin = side // 4 if unit_type >= WORKER else side // 12
+            tile[margin:-margin, margin:-margin] = colours[owner]
+            if load:
+                margin = 2 * side // 5
+                tile[margin:-margin, margin:-margin] = colours[0]
+        return frame.reshape(480, 480, 3)
+
+    def close(self) -> None:
+        self._client = None  # the JVM stays: JPype cannot start a second one in the same process
+
+    def _connect(self) -> None:
+        import jpype
+
+        _start_jvm(self._folder)
+        mining = jpype.JClass("ai.rewardfunction.ResourceGatherRewardFunction")()
+        rewards = jpype.JClass("ai.rewardfunction.RewardFunctionInterface")[:]([mining])
+        self._client = jpype.JClass("tests.JNIClient")(rewards, str(self._folder), MAPS[self.size])
+        # Java arrays that are filled in place, which is faster than converting nested lists at every call.
+        self._orders = jpype.JInt[:, :]([[0] * len(self._nvec)])  # int[1][8]
+        self._source_rows = jpype.JInt[:, :]([[0]])  # int[1][1]
+        self._order, self._source = self._orders[0], self._source_rows[0]
+
+    def _require_game(self) -> None:
+        _refuse_forked_jvm()
+        if self._client is None:
+            raise gym.error.ResetNeeded("There is no game yet: call reset() first.")
+
+    def _checked(self, components: np.ndarray | Sequence[int]) -> list[int]:
+        """The leading components of an action as a list. The engine would take some wrong values in silence."""
+        array = np.asarray(components)
+        values = array.tolist()
+        if array.ndim != 1 or len(values) > len(self._nvec) or (values and array.dtype.kind not in "iu"):
+            raise ValueError(f"Expected a flat array of at most {len(self._nvec)} integers, but got {values}")
+        for value, count in zip(values, self._nvec):
+            if not 0 <= value < count:
+                raise ValueError(f"{values} is outside the action space {self.action_space}")
+        return values
+
+    def _observe(self, response: Any) -> np.ndarray:
+        # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
+        self._planes = np.asarray(memoryview(response.observation)).reshape(len(GROUP_SIZES), -1)  # (5, cells)
+        obs = np.zeros(self.observation_space.shape or (), dtype=np.uint8)  # (size, size, 27)
+        obs.ravel()[self._starts + np.minimum(self._planes, self._limits)] = 1
+        return obs
+
+    def _idle_units(self, owner: int) -> np.ndarray:
+        return (self._planes[OWNER] == owner) & (self._planes[CURRENT_ACTION] == NOOP)  # (cells,)
+
+    def _sources(self) -> np.ndarray:
+        mask = self._idle_units(SELF)
+        if not mask.any():
+            # A busy unit of our own is the one source whose no-op the engine does not count as invalid.
+            mask[np.argmax(self._planes[OWNER] == SELF)] = True
+        return mask
+
+
+def scripted_worker(obs: np.ndarray) -> np.ndarray:
+    """A policy that carries the near pile to the base with the first worker, for a return of 40 on every map."""
+    # Undo the one-hot groups. Each of the five is (size, size).
+    _, load, owner, unit_type, _ = (group.argmax(-1) for group in np.split(obs, GROUP_STARTS[1:], axis=-1))
+    size = len(obs)
+    y, x = np.argwhere((owner == SELF) & (unit_type == WORKER))[0]
+    action = np.zeros(8, dtype=np.int64)
+    action[0] = y * size + x
+    if load[y, x]:
+        work, goals = RETURN, np.argwhere((owner == SELF) & (unit_type == BASE))
+    else:
+        work, goals = HARVEST, np.argwhere(unit_type[:2, :2] == PILE)  # the near pile is in the top left corner
+    if len(goals) == 0:
+        return action
+
+    distances = {}  # from each neighbouring cell that is free, or is the goal, to the goal
+    for direction, (dy, dx) in enumerate(DIRECTIONS):
+        distance = abs(y + dy - goals[0, 0]) + abs(x + dx - goals[0, 1])
+        if 0 <= y + dy < size and 0 <= x + dx < size and (distance == 0 or unit_type[y + dy, x + dx] == 0):
+            distances[direction] = distance
+    if distances:
+        best = min(distances, key=distances.__getitem__)
+        action[1] = work if distances[best] == 0 else MOVE
+        action[1 + action[1]] = best  # the directions of move, harvest and return follow the type in that order
+    return action
