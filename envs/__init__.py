@@ -1,0 +1,12 @@
+"""Small envs to try the scripts on. Importing this package registers their ids, as in `--env-id envs:Maze-v0`."""
+
+import gymnasium as gym
+import pettingzoo
+
+gym.register("Maze-v0", "envs.maze:MazeEnv")
+gym.register("Harvest-v0", "envs.harvest:HarvestEnv")
+gym.register("Savings-v0", "envs.savings:SavingsEnv")
+gym.register("Cards-v0", "envs.cards:CardsEnv")
+pettingzoo.register("aec", "CardsAEC-v0", "envs.cards:CardsAEC")
+for size in (4, 10, 16, 24):
+    gym.register(f"MicrortsMining{size}x{size}-v0", "envs.microrts:MicrortsMiningEnv", kwargs={"size": size})
