@@ -80,7 +80,7 @@ class Args:
     masking: Literal["on", "naive", "off"] = "on"  # ablations: naive masks sampling but not the loss, off neither
 
     total_timesteps: int = 100_000  # decisions to train on
-    learning_rate: float = 4e-3  # Adam's step size
+    learning_rate: float = 3e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to zero
     num_steps: int = 64  # steps of each env copy per rollout
     gamma: float = 0.99  # discount factor
@@ -302,6 +302,13 @@ class Normaliser(nn.Module):
         return x if self.discrete else (x.float() - mean).div_(self.std)
 
 
+def initialise(layer: Any, gain: float) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    if hasattr(layer, "bias"):
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
 def network(space: spaces.Space, args: Args, outputs: int, gain: float, activation: type = nn.Tanh) -> nn.Sequential:
     """An MLP on a batch of observations. `gain` scales the first weights of its last layer."""
     shape, sizes = space.shape or (), [*args.hidden_sizes, outputs]
@@ -325,9 +332,7 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
         layers += [activation(), nn.Linear(width, next_width)]
     for layer in layers:
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
-            nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
-        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-            nn.init.zeros_(layer.bias)
+            initialise(layer, gain if layer is layers[-1] else math.sqrt(2))
     return nn.Sequential(*layers)
 
 

@@ -4,6 +4,7 @@ import gymnasium as gym
 import pettingzoo
 
 gym.register("Maze-v0", "envs.maze:MazeEnv")
+gym.register("MazeLocal-v0", "envs.maze:MazeEnv", kwargs={"view": "local"})
 gym.register("Harvest-v0", "envs.harvest:HarvestEnv")
 gym.register("Savings-v0", "envs.savings:SavingsEnv")
 gym.register("Cards-v0", "envs.cards:CardsEnv")

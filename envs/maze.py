@@ -43,6 +43,7 @@ class MazeEnv(gym.Env):
     layout_seed: chooses the walls, which are the same in every episode and every copy.
     on_illegal: a masked move is a wasted step ("waste") or a ValueError ("raise").
     mask_worst: also mask the open move that leads furthest from the cheese, unless it is as good as the best.
+    view: the mouse sees its cell's number ("cell"), or only which of the four sides are open ("local").
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 8}
@@ -53,13 +54,16 @@ class MazeEnv(gym.Env):
         layout_seed: int = 0,
         on_illegal: str = "waste",
         mask_worst: bool = False,
+        view: str = "cell",
         render_mode: str | None = None,
     ) -> None:
         if not isinstance(size, int) or size < 2:
             raise ValueError(f"size must be a whole number of at least 2, not {size!r}")
         if on_illegal not in ("waste", "raise"):
             raise ValueError(f"on_illegal must be 'waste' or 'raise', not {on_illegal!r}")
-        self.size, self.on_illegal, self.render_mode = size, on_illegal, render_mode
+        if view not in ("cell", "local"):
+            raise ValueError(f"view must be 'cell' or 'local', not {view!r}")
+        self.size, self.on_illegal, self.view, self.render_mode = size, on_illegal, view, render_mode
         self.cheese = size * size - 1
         self.offsets = [down * size + right for down, right in MOVES]
         self.doors = carve(size, np.random.default_rng(layout_seed))
@@ -71,7 +75,7 @@ class MazeEnv(gym.Env):
                 worst = max(ahead, key=lambda move: ahead[move])
                 self.masks[cell, worst] = ahead[worst] < self.distance[cell]
         self.action_space = gym.spaces.Discrete(4)
-        self.observation_space = gym.spaces.Discrete(size * size)
+        self.observation_space = gym.spaces.Discrete(size * size) if view == "cell" else gym.spaces.MultiBinary(4)
         self.cell = self.steps = 0
 
     def shortest_paths(self) -> np.ndarray:
@@ -94,6 +98,9 @@ class MazeEnv(gym.Env):
     def action_masks(self) -> np.ndarray:
         return self.masks[self.cell].copy()
 
+    def observe(self) -> Any:
+        return self.cell if self.view == "cell" else self.doors[self.cell].astype(np.int8)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`options={"start": cell}` places the mouse."""
         super().reset(seed=seed)
@@ -101,7 +108,7 @@ class MazeEnv(gym.Env):
         if not 0 <= self.cell < self.cheese:
             raise ValueError(f"start must be a cell from 0 to {self.cheese - 1}, not {self.cell}")
         self.steps = 0
-        return self.cell, {}
+        return self.observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < 4:
@@ -111,7 +118,7 @@ class MazeEnv(gym.Env):
         elif self.on_illegal == "raise":
             raise ValueError(f"illegal move {action} in cell {self.cell}, whose mask is {self.action_masks()}")
         self.steps += 1
-        return self.cell, -1.0, self.cell == self.cheese, self.steps >= 2 * self.size**2, {}
+        return self.observe(), -1.0, self.cell == self.cheese, self.steps >= 2 * self.size**2, {}
 
     def render(self) -> Any:
         tiles = np.zeros((2 * self.size + 1, 2 * self.size + 1), int)  # 0 wall, 1 floor, 2 cheese, 3 mouse

@@ -1,0 +1,899 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["gymnasium>=1.4", "numpy", "pettingzoo>=1.28", "tensorboard", "torch>=2.6", "tqdm", "tyro", "wandb"]
+# ///
+"""PPO with conditional masks: sample a sub-action, ask the env what may follow it, and go on.
+
+    python ppo_full_mask.py
+    python ppo_full_mask.py --masking partial
+    python ppo_full_mask.py --env-id envs:MicrortsMining10x10-v0 --total-timesteps 200000
+
+The env's `conditional_action_mask(prefix)` takes the sub-actions chosen so far and returns the flat mask of the
+next component, or of as many as the prefix decides. `diff ppo_mask.py ppo_full_mask.py` shows the idea.
+"""
+
+from __future__ import annotations
+
+import csv
+import importlib.util
+import io
+import json
+import math
+import os
+import random
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import pettingzoo
+import torch
+import tyro
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Ask = Callable[[list[Any]], Iterable[np.ndarray]]  # a prefix per env copy -> a mask per copy; None -> an empty one
+
+
+@dataclass
+class Args:
+    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
+    seed: int = 1  # the same seed gives the same run on a CPU
+    torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
+    cuda: bool = True  # use a GPU if there is one
+    track: bool = False  # log to Weights & Biases
+    wandb_project_name: str = "masked-rl"  # the wandb project
+    wandb_entity: str | None = None  # the wandb team
+    capture_video: bool = False  # record some episodes of the first env copy in the run's folder
+    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to add to episodes.csv
+    run_dir: str | None = None  # the run's folder (None: runs/{run_name})
+    save_model: bool = True  # write checkpoint.pt
+    checkpoint_seconds: float = 60.0  # time between checkpoints
+    resume: bool = False  # go on from the checkpoint in --run-dir
+    eval_only: bool = False  # evaluate the checkpoint in --run-dir and train no further
+    eval_episodes: int = 100  # episodes of masked evaluation at the end (0: none)
+    eval_max_steps: int = 10_000  # cut an evaluation episode here, since a greedy policy can loop for ever
+    eval_sample: bool = False  # sample in the evaluation, in place of taking the likeliest action
+
+    env_id: str = "envs:Harvest-v0"  # Gymnasium id, module:Id, module:Class or module:factory
+    env_kwargs: str = "{}"  # keywords for the env, as JSON
+    num_envs: int = 16  # copies of the env
+    async_envs: bool = False  # step each copy in its own process
+    mask_source: str = "auto"  # auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME
+    mask_indices: bool = False  # the env lists its legal action numbers in place of a 0/1 mask
+    end_on_empty_mask: bool = False  # a state with no legal action ends the episode, in place of being an error
+    masking: Literal["full", "partial"] = "full"  # partial uses the env's unconditional mask, for comparison
+
+    total_timesteps: int = 100_000  # decisions to train on
+    learning_rate: float = 3e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the step size linearly to zero
+    num_steps: int = 64  # steps of each env copy per rollout
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.95  # lambda of generalised advantage estimation
+    num_minibatches: int = 4  # minibatches per epoch
+    update_epochs: int = 4  # passes over each rollout
+    norm_adv: bool = True  # standardise the advantages of each minibatch
+    clip_coef: float = 0.2  # how far the probability ratio may move from 1
+    clip_vloss: bool = False  # clip the change of the value too
+    ent_coef: float = 0.05  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # limit on the gradient's norm
+    target_kl: float | None = None  # end an update's epochs early above this approximate KL
+    hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
+    cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
+    autoregressive: bool = True  # later heads see the earlier sub-actions
+
+
+# The masked categorical. An action has components of sizes `nvec` (one for Discrete), whose logits and masks lie
+# side by side: both are (..., sum(nvec)), and an action is (..., len(nvec)).
+
+
+def sample(logits: np.ndarray, mask: np.ndarray, nvec: list[int], rng: np.random.Generator | None) -> np.ndarray:
+    """The argmax of logits plus Gumbel noise is an exact draw from their softmax. With no `rng`, the likeliest."""
+    scores = np.full(mask.shape, -np.inf)
+    # MASK: only legal actions enter the draw. A finite score for the others would beat a low enough legal logit.
+    scores[mask] = logits[mask] + (rng.gumbel(size=np.count_nonzero(mask)) if rng else 0)
+    return np.stack([scores[..., a:b].argmax(-1) for a, b in pairwise([0, *accumulate(nvec)])], -1)
+
+
+def log_prob_and_entropy(logits: Tensor, mask: Tensor, nvec: list[int], action: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the whole action, (...) each: the sums over its components."""
+    # MASK: -inf gives an illegal action probability 0 and gradient 0, exactly.
+    parts = [part.log_softmax(-1) for part in torch.where(mask, logits.float(), -math.inf).split(nvec, -1)]
+    logprob = torch.cat([part.gather(-1, index) for part, index in zip(parts, action.split(1, -1))], -1)
+    logprobs = torch.cat(parts, -1)
+    # MASK: an illegal action's p * log(p) is 0 * -inf = NaN, unless its log(p) is replaced first.
+    return logprob.sum(-1), -(logprobs.exp() * torch.where(mask, logprobs, 0.0)).sum(-1)
+
+
+class Agent(nn.Module):
+    def __init__(self, obs_space: spaces.Space, action_space: spaces.Space, args: Args) -> None:
+        super().__init__()
+        self.nvec, width = Actions(action_space).nvec, args.hidden_sizes[-1]
+        self.normalise = Normaliser(obs_space)
+        self.body = network(obs_space, replace(args, hidden_sizes=args.hidden_sizes[:-1]), width, gain=math.sqrt(2))
+        # Each chosen sub-action is added to the last hidden layer, so a head knows which unit it is commanding.
+        self.chosen = nn.ModuleList(nn.Embedding(n, width) for n in self.nvec[:-1] if args.autoregressive)
+        self.heads = nn.ModuleList(initialise(nn.Linear(width, n), gain=0.01) for n in self.nvec)
+        self.critic = network(obs_space, args, 1, gain=1.0)
+
+    def actor(self, obs: Tensor, action: Tensor) -> Tensor:
+        """The logits, (batch_size, sum(nvec)), that each component of `action` had given the ones before it."""
+        hidden, logits = self.body(obs), []
+        for k, head in enumerate(self.heads):
+            logits.append(head(hidden.tanh()))
+            if k < len(self.chosen):
+                hidden = hidden + self.chosen[k](action[:, k])
+        return torch.cat(logits, -1)
+
+    @torch.inference_mode()
+    def act(self, obs: np.ndarray, ask: Ask, rng: np.random.Generator | None) -> tuple[np.ndarray, np.ndarray]:
+        """Actions (num_envs, len(nvec)), and the masks (num_envs, sum(nvec)) that they were drawn under."""
+        hidden = self.body(self.normalise(obs))
+        action, mask = np.zeros((len(obs), len(self.nvec)), int), np.zeros((len(obs), sum(self.nvec)), bool)
+        known = [0] * len(obs)  # how much of each copy's mask the answers have covered
+        for k, (head, (a, b)) in enumerate(zip(self.heads, pairwise([0, *accumulate(self.nvec)]))):
+            # MASK: a copy is asked again when its answers so far stop short of this component.
+            if a in known:
+                for i, answer in enumerate(ask([row[:k] if end == a else None for row, end in zip(action, known)])):
+                    mask[i, a : a + len(answer)] = answer
+                    known[i] += len(answer)
+            action[:, k : k + 1] = sample(finite_array(head(hidden.tanh())), mask[:, a:b], [b - a], rng)
+            if k < len(self.chosen):
+                hidden = hidden + self.chosen[k](torch.as_tensor(action[:, k], device=hidden.device))
+        return action, mask
+
+
+class Row(NamedTuple):
+    """What the env copies show at one step. The row after a `done` row is the first of a new episode."""
+
+    obs: np.ndarray  # (num_envs, *obs_shape)
+    mask: np.ndarray  # (num_envs, sum(nvec)), True where legal
+    reward: np.ndarray  # (num_envs,), for the decision that led here
+    terminated: np.ndarray  # (num_envs,), nothing more can be earned
+    done: np.ndarray  # (num_envs,), terminated or out of time: no decision here, and the action is ignored
+
+
+def gae(rows: Row, values: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+    """Advantages (num_steps, num_envs) from the num_steps + 1 stacked rows of a rollout and their values."""
+    # A time limit is not an ending: the value of the episode's last observation stands in for what was cut off.
+    deltas = rows.reward[1:] + gamma * values[1:] * ~rows.terminated[1:] - values[:-1]
+    advantages = np.zeros_like(values)
+    for t in reversed(range(len(deltas))):
+        # A done row's advantage is 0, which keeps the next episode out of this one's sum.
+        advantages[t] = (deltas[t] + gamma * gae_lambda * advantages[t + 1]) * ~rows.done[t]
+    return advantages[:-1]
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (batch_size, *obs_shape), normalised
+    masks: Tensor  # (batch_size, sum(nvec))
+    actions: Tensor  # (batch_size, len(nvec))
+    logprobs: Tensor  # (batch_size,), like the rest
+    values: Tensor
+    advantages: Tensor
+
+
+@torch.no_grad()
+def make_batch(agent: Agent, rows: Row, actions: np.ndarray, args: Args) -> tuple[Batch, Metrics]:
+    """The rollout's decisions, scored in one pass, which is much faster than scoring each as it is made."""
+    obs = agent.normalise(rows.obs)  # (num_steps + 1, num_envs, *obs_shape)
+    values = finite_array(agent.critic(obs.flatten(0, 1))).reshape(rows.done.shape)
+    advantages = gae(rows, values, args.gamma, args.gae_lambda)
+    decided = np.nonzero(~rows.done[:-1])
+    b_obs, b_masks, b_actions, b_values, b_advantages = (
+        torch.as_tensor(column[decided], device=obs.device) for column in (obs, rows.mask, actions, values, advantages)
+    )
+    logits = agent.actor(b_obs, b_actions)
+    metrics = mask_metrics(logits, b_masks, agent.nvec, b_actions)
+    b_logprobs, _ = log_prob_and_entropy(logits, b_masks, agent.nvec, b_actions)
+    return Batch(b_obs, b_masks, b_actions, b_logprobs, b_values, b_advantages), metrics
+
+
+def policy_loss(ratio: Tensor, advantages: Tensor, args: Args) -> Tensor:
+    if args.norm_adv and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    return -torch.min(advantages * ratio, advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)).mean()
+
+
+def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) -> Tensor:
+    if not args.clip_vloss:
+        return 0.5 * nn.functional.mse_loss(newvalue, returns)
+    v_clipped = newvalue.clamp(values - args.clip_coef, values + args.clip_coef)
+    return 0.5 * torch.max((newvalue - returns).square(), (v_clipped - returns).square()).mean()
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Metrics:
+    """Several epochs on one batch. The metrics are those of the last minibatch."""
+    parameters, batch_size = list(agent.parameters()), len(batch.obs)
+    for _ in range(args.update_epochs):
+        b_inds = torch.randperm(batch_size, device=batch.obs.device)
+        for mb_inds in b_inds.tensor_split(min(args.num_minibatches, batch_size)):
+            mb = Batch(*(column.index_select(0, mb_inds) for column in batch))
+            # MASK: the masks stored while sampling, so that the ratio compares one distribution, then and now.
+            logits = agent.actor(mb.obs, mb.actions)
+            newlogprob, entropy = log_prob_and_entropy(logits, mb.masks, agent.nvec, mb.actions)
+            logratio = newlogprob - mb.logprobs
+            pg_loss = policy_loss(logratio.exp(), mb.advantages, args)
+            v_loss = value_loss(agent.critic(mb.obs).view(-1), mb.values, mb.values + mb.advantages, args)
+            optimizer.zero_grad()
+            (pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss).backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+        approx_kl = (logratio.expm1() - logratio).mean()
+        if args.target_kl is not None and approx_kl > args.target_kl:
+            break
+    returns = batch.values + batch.advantages
+    return {
+        "losses/policy_loss": pg_loss,
+        "losses/value_loss": v_loss,
+        "losses/entropy": entropy.mean(),
+        "losses/old_approx_kl": -logratio.mean(),
+        "losses/approx_kl": approx_kl,
+        "losses/clipfrac": (logratio.expm1().abs() > args.clip_coef).float().mean(),
+        "losses/explained_variance": 1 - batch.advantages.var(correction=0) / returns.var(correction=0),
+    }
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, evaluate, and return what result.json holds."""
+    with ExitStack() as stack:
+        run = Run(args, ConditionalCopy, stack)
+        envs, ask = run.envs, partial(run.envs.call, "answer")
+        agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
+        agent.normalise.update(envs.row.obs)
+        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
+        run.restore(agent=agent, optimizer=optimizer)
+
+        while run.goes_on():
+            lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
+            optimizer.param_groups[0]["lr"] = lrnow
+
+            rollout, masks, first_step = [envs.row], [], envs.global_step
+            actions: list[np.ndarray] = []
+            while len(actions) < args.num_steps or envs.global_step == first_step:  # a batch needs a decision
+                action, mask = agent.act(envs.row.obs, ask, envs.rng)
+                actions.append(action)
+                masks.append(mask)  # MASK: the update needs them, and by then the env has moved on
+                rollout.append(envs.step(action))
+            rows = Row(*map(np.array, zip(*rollout)))  # each (num_steps + 1, num_envs, ...)
+
+            batch, metrics = make_batch(agent, rows._replace(mask=np.array(masks)), np.array(actions), args)
+            metrics |= update(agent, optimizer, batch, args)
+            agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
+            run.log(metrics | {"charts/learning_rate": lrnow})
+
+        # MASK: the network has learned nothing about illegal actions, so evaluation needs the mask too.
+        result = evaluate(envs, lambda row: agent.act(row.obs, ask, envs.rng if args.eval_sample else None)[0])
+        return run.finish(result)
+
+
+# ======================================================================================================================
+# Plumbing. The algorithm ends here; the rest is layers, envs, finding masks, evaluation, checkpoints and logging.
+# ======================================================================================================================
+
+SCRIPT = "ppo_full_mask"  # marks this script's checkpoints, whatever the file is called
+NETWORK_FLAGS = ("hidden_sizes", "cnn", "autoregressive")  # these come from the checkpoint when there is one
+FORMAT_VERSION = 1
+SOURCE_KEYS = ("action_mask", "valid_actions")  # looked for in the observation and in info
+MASK_METHODS = ("action_masks", "valid_action_mask")
+MICRORTS_METHODS = ("get_unit_location_mask", "get_unit_action_mask")
+INDEX_HINT = "If the env lists its legal action numbers, add --mask-indices"
+
+
+class InputError(Exception):
+    """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
+
+
+def finite_array(outputs: Tensor) -> np.ndarray:
+    if not np.isfinite(array := outputs.detach().cpu().numpy()).all():
+        raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
+    return array
+
+
+class Normaliser(nn.Module):
+    """Makes tensors of observations, centred on their running mean. A feature's spread is shrunk to 1, never grown."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        self.discrete = isinstance(space, spaces.Discrete)
+        self.count, self.mean, self.var, self.std = (nn.Buffer(torch.zeros(space.shape or ())) for _ in range(4))
+
+    def update(self, obs: np.ndarray) -> None:
+        x = torch.as_tensor(obs, device=self.mean.device).float().view(-1, *self.mean.shape)
+        self.count.add_(1)
+        self.mean.lerp_(x.mean(0), 1 / self.count)
+        self.var.lerp_((x - self.mean).square_().mean(0), 1 / self.count)
+        self.std.copy_(self.var.sqrt().clamp(min=1))
+
+    def forward(self, obs: np.ndarray) -> Tensor:
+        x = torch.as_tensor(obs, device=(mean := self.mean).device)
+        return x if self.discrete else (x.float() - mean).div_(self.std)
+
+
+def initialise(layer: Any, gain: float) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    if hasattr(layer, "bias"):
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def network(space: spaces.Space, args: Args, outputs: int, gain: float, activation: type = nn.Tanh) -> nn.Sequential:
+    """An MLP on a batch of observations. `gain` scales the first weights of its last layer."""
+    shape, sizes = space.shape or (), [*args.hidden_sizes, outputs]
+    layers: list[nn.Module] = []
+    if args.cnn != "none":
+        if len(shape) != 3:
+            raise InputError(f"--cnn needs a Box observation with 3 dimensions, not {space}")
+        channels, *sides = shape if args.cnn == "chw" else (shape[2], *shape[:2])
+        stride = math.ceil(max(sides) / 12)  # boards keep every cell; images shrink to 12 x 12 at most
+        layers += [nn.Conv2d(channels, 16, 2 * stride + 1, stride, padding=stride), nn.ReLU()]
+        layers += [nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Flatten()]
+        if args.cnn == "hwc":
+            layers[0].register_forward_pre_hook(lambda _, x: x[0].movedim(-1, 1))
+        shape = (16, *(math.ceil(side / stride) for side in sides))
+    elif len(shape) > 1:
+        layers.append(nn.Flatten())
+    # An embedding is a linear layer on a one-hot vector, without the multiplications by zero.
+    discrete = isinstance(space, spaces.Discrete)
+    layers.append(nn.Embedding(spaces.flatdim(space), sizes[0]) if discrete else nn.Linear(math.prod(shape), sizes[0]))
+    for width, next_width in pairwise(sizes):
+        layers += [activation(), nn.Linear(width, next_width)]
+    for layer in layers:
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
+            initialise(layer, gain if layer is layers[-1] else math.sqrt(2))
+    return nn.Sequential(*layers)
+
+
+def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor) -> Metrics:
+    parts = list(zip(logits.split(nvec, -1), masks.split(nvec, -1), actions.split(1, -1)))
+    legal_probability = torch.stack([(part.softmax(-1) * mask).sum(-1) for part, mask, _ in parts]).prod(0)
+    sent_legal = torch.stack([mask.gather(-1, action) for _, mask, action in parts]).all(0)
+    return {
+        "masks/legal_share": masks.count_nonzero() / masks.numel(),
+        "masks/illegal_probability": 1 - legal_probability.mean(),
+        "masks/illegal_actions": (~sent_legal).sum(),
+    }
+
+
+class Observations:
+    """Turns a raw observation, less the part that tells the legal actions, into a value of `self.space`."""
+
+    def __init__(self, space: Any, source: str) -> None:
+        self.keys: list[Any] = []
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+            self.keys = [key for key in keys if key not in SOURCE_KEYS and f"obs:{key}" != source]
+            space = space[self.keys[0]] if len(self.keys) == 1 else spaces.Tuple([space[key] for key in self.keys])
+        if not space.is_np_flattenable or not spaces.flatdim(space):
+            raise InputError(f"cannot learn from the observation space {space}: use Box, Discrete or a Dict of these")
+        self.raw_space, self.start = space, space.start if isinstance(space, spaces.Discrete) else None
+        self.flatten = self.start is None and not (isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape)
+        self.space = spaces.flatten_space(space) if self.flatten else space
+
+    def __call__(self, obs: Any) -> Any:
+        if self.keys:
+            obs = obs[self.keys[0]] if len(self.keys) == 1 else tuple(obs[key] for key in self.keys)
+        if self.start is not None:
+            if not 0 <= obs - self.start < self.raw_space.n:
+                raise InputError(f"the observation {obs} is outside {self.space}")
+            return int(obs - self.start)
+        # np.array copies, which matters because some envs write every observation into one buffer.
+        obs = np.array(spaces.flatten(self.raw_space, obs) if self.flatten else obs, self.space.dtype)
+        if obs.shape != self.space.shape:
+            raise InputError(f"the observation has shape {obs.shape}, but its space says {self.space.shape}")
+        if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(obs)) < obs.size:
+            raise InputError("the observation holds NaN or infinity")
+        return obs
+
+
+class Actions:
+    """Sees an action space as components of sizes `nvec`, and translates masks and actions."""
+
+    def __init__(self, space: Any, mask_indices: bool = False) -> None:
+        if isinstance(space, spaces.MultiBinary):
+            space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=np.int8)
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            raise InputError(f"masks need Discrete, MultiDiscrete or MultiBinary, not {space}. Box: ddpg_bounded.py")
+        self.space, self.mask_indices, self.discrete = space, mask_indices, isinstance(space, spaces.Discrete)
+        self.nvec: list[int] = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        self.start, self.offsets, self.size = np.ravel(space.start), np.cumsum([0, *self.nvec[:-1]]), sum(self.nvec)
+
+    def to_env(self, indices: np.ndarray) -> Any:
+        if self.discrete:
+            return int(indices[0] + self.start[0])
+        return (indices + self.start).astype(self.space.dtype).reshape(self.space.shape)
+
+    def mask(self, raw: Any) -> np.ndarray:
+        """A new flat bool array from a mask in any of the accepted forms."""
+        raw = raw.cpu().numpy() if isinstance(raw, Tensor) else raw
+        if not isinstance(raw, list | tuple) and not np.ndim(raw):
+            raise InputError(f"expected a mask of {self.size} zeros and ones, found {raw!r}")
+        if self.mask_indices:
+            listed = [np.ravel(part) for part in ([raw] if self.discrete else raw)]
+            raw = [np.isin(np.arange(n) + start, part) for n, start, part in zip(self.nvec, self.start, listed)]
+            if len(listed) != len(self.nvec) or [part.sum() for part in raw] != [len(part) for part in listed]:
+                raise InputError(f"--mask-indices expects distinct actions of {self.space}, found {listed}")
+        if len(raw) and not isinstance(raw[0], np.generic | int) and np.ndim(raw[0]):
+            if (sizes := [len(part) for part in raw]) != self.nvec:
+                raise InputError(f"expected one mask per component, of sizes {self.nvec}, found {sizes}. {INDEX_HINT}")
+            raw = np.concatenate(raw, axis=None)
+        values = np.asarray(raw)
+        mask = values.astype(bool)
+        if mask.shape != (self.size,) or (values.dtype != bool and np.count_nonzero(mask != values)):
+            found = f"{values.size} values {np.array2string(values, threshold=12)}"
+            raise InputError(f"expected a mask of {self.size} zeros and ones, 1 for legal, found {found}. {INDEX_HINT}")
+        return mask
+
+    def has_choice(self, mask: np.ndarray, required: bool = True) -> bool:
+        any_legal = np.logical_or.reduceat(mask, self.offsets)  # (len(nvec),)
+        if (empty := np.count_nonzero(any_legal) < len(self.nvec)) and required:
+            raise InputError(
+                f"the mask is empty for action component {any_legal.argmin()}. Allow one value, which costs no "
+                "log-probability, entropy or gradient, or end the episode there (--end-on-empty-mask does)"
+            )
+        return not empty
+
+
+def look_up(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
+    """What a source such as `info:action_mask` holds now, or None."""
+    kind, _, name = source.partition(":")
+    if kind in ("obs", "info"):
+        place = info if kind == "info" else {str(i): x for i, x in enumerate(obs)} if isinstance(obs, tuple) else obs
+        return place.get(name) if isinstance(place, dict) else None
+    try:
+        value = env.get_wrapper_attr(name)
+    except AttributeError:
+        return None
+    if callable(value):
+        return value() if kind == "method" else None
+    return value if kind == "attr" else None
+
+
+def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wanted: str) -> str:
+    """The source that holds the mask after a reset."""
+    if wanted == "none":
+        return wanted
+    layer = env  # of two methods, the one on the outermost wrapper counts
+    while isinstance(layer, gym.Wrapper) and not any(hasattr(layer, name) for name in MASK_METHODS):
+        layer = layer.env
+    methods = [name for name in MASK_METHODS if hasattr(layer, name)] or MASK_METHODS
+    places = [f"method:{name}" for name in methods] + [
+        f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS
+    ]
+    places = [*places, "attr:action_mask"] if wanted == "auto" else [wanted]
+    found = {place: actions.mask(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
+    if not found:
+        raise InputError(
+            f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(). Name its place "
+            "with --mask-source method:NAME, obs:KEY, info:KEY or attr:NAME, or train unmasked with --mask-source none"
+        )
+    if len({mask.tobytes() for mask in found.values()}) > 1:
+        raise InputError(f"the masks in {' and '.join(found)} disagree: choose one with --mask-source")
+    return next(iter(found))
+
+
+def make_env(env_id: str, kwargs: dict[str, Any]) -> Any:
+    module, _, name = env_id.rpartition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if module and (factory := getattr(importlib.import_module(module), name, None)):
+            return factory(**kwargs)
+        if name in pettingzoo.aec_registry or name.startswith("classic/"):
+            return pettingzoo.make("aec", name, **kwargs)
+        return gym.make(name, **kwargs)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"cannot make --env-id {env_id}: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+        if package := sys.modules.get(module.partition(".")[0]):
+            message += f"\nIt was looked up in {package}, which hides any other module of that name."
+        raise InputError(message) from error
+
+
+class Copy(gym.Wrapper):
+    """One copy of the env. It lives in a worker process under --async-envs, so all requests go through `serve`."""
+
+    def __init__(self, args: Args, index: int, main_pid: int) -> None:
+        for signum in (signal.SIGINT, signal.SIGTERM) if os.getpid() != main_pid else ():
+            signal.signal(signum, signal.SIG_IGN)  # a signal to the whole process group must leave time to save
+        record = args.capture_video and index == 0
+        env = make_env(args.env_id, json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if record else {}))
+        super().__init__(self.as_gymnasium(env))
+        if record:
+            self.env = gym.wrappers.RecordVideo(self.env, f"{args.run_dir}/videos", name_prefix=f"{time.time():.0f}")
+        self.args, self.index, self.source = args, index, ""
+
+    @staticmethod
+    def as_gymnasium(env: Any) -> gym.Env:
+        if not isinstance(env, gym.Env):
+            raise InputError(f"{env} is no Gymnasium env. For PettingZoo: dqn_mask.py or extras/ppo_selfplay_mask.py")
+        return env
+
+    def serve(self, method: str, values: Any) -> Any:
+        """Gymnasium sends all copies the same arguments, so each picks its own. A str that comes back is an error."""
+        try:
+            return getattr(self, method)(values[self.index])
+        except InputError as error:
+            return str(error)
+
+    def prepare(self, seed_and_limit: tuple[int, float]) -> None:
+        seed, self.max_steps = seed_and_limit
+        for seed_with in (random.seed, np.random.seed, self.action_space.seed):  # for envs that ignore reset's seed
+            seed_with(seed)
+
+    def episode(self, total: float, length: int, info: dict[str, Any]) -> dict[str, Any]:
+        if missing := [key for key in self.args.log_info if key not in info]:
+            raise InputError(f"--log-info {missing[0]} is not in the episode's last info, which has {list(info)}")
+        return {key: info[key] for key in self.args.log_info} | {"return": total, "length": length}
+
+
+class EnvCopy(Copy):
+    """`begin` and `advance` give this copy's part of a Row, followed by the episode that just ended or None."""
+
+    def begin(self, seed: int | None) -> tuple[Any, ...]:
+        obs, info = self.env.reset(seed=seed)
+        if not self.source:
+            self.actions = Actions(self.action_space, self.args.mask_indices)
+            self.source = self.find_source(obs, info)
+            self.observations = Observations(self.observation_space, self.source)
+        self.total, self.length, self.done = 0.0, 0, False
+        self.obs, self.mask = self.observations(obs), self.read_mask(obs, info)
+        self.actions.has_choice(self.mask)
+        return self.obs, self.mask, 0.0, False, False, None
+
+    def advance(self, action: np.ndarray) -> tuple[Any, ...]:
+        if self.done:
+            return self.begin(None)
+        obs, reward, terminated, truncated, info = self.env.step(self.actions.to_env(action))
+        if not math.isfinite(reward := float(reward)):
+            raise InputError(f"the reward is {reward}")
+        self.total, self.length = self.total + reward, self.length + 1
+        if not terminated:  # nothing is learned from a terminal observation or mask, so anything goes there
+            self.obs, self.mask = self.observations(obs), self.read_mask(obs, info)
+            terminated = not truncated and not self.actions.has_choice(self.mask, not self.args.end_on_empty_mask)
+        self.done = bool(terminated or truncated or self.length >= self.max_steps)
+        episode = self.episode(self.total, self.length, info) if self.done else None
+        return self.obs, self.mask, reward, bool(terminated), self.done, episode
+
+    def find_source(self, obs: Any, info: dict[str, Any]) -> str:
+        return find_mask(self.env, obs, info, self.actions, self.args.mask_source)
+
+    def read_mask(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        if self.source == "none":
+            return np.ones(self.actions.size, bool)
+        if (raw := look_up(self.source, self.env, obs, info)) is None:
+            raise InputError(f"the mask is missing from {self.source}, where it was after the first reset")
+        return self.actions.mask(raw)
+
+
+def conditional_mask(method: Callable[[np.ndarray], Any], indices: np.ndarray, actions: Actions) -> np.ndarray:
+    """The env's answer to a prefix, checked, as a new flat bool array."""
+    raw = method(prefix := indices + actions.start[: len(indices)])
+    values = raw.cpu().numpy() if isinstance(raw, Tensor) else raw
+    values = np.hstack(raw) if isinstance(raw, list | tuple) and raw and np.ndim(raw[0]) else np.asarray(values)
+    mask, ends = values.astype(bool), list(accumulate(actions.nvec[len(prefix) :]))
+    if mask.ndim != 1 or len(mask) not in ends or np.count_nonzero(mask != values):
+        raise InputError(
+            f"the mask for prefix {prefix.tolist()} must be zeros and ones that end on a component boundary, so of "
+            f"a length in {ends}; found {values.size} values {np.array2string(values, threshold=12)}"
+        )
+    starts = [0, *ends[: ends.index(len(mask))]]
+    any_legal = np.logical_or.reduceat(mask, starts)
+    if not any_legal[0]:
+        raise InputError(f"the mask for prefix {prefix.tolist()} is empty: mask the choice that led to this dead end")
+    mask[starts] |= ~any_legal  # a later empty component is a parameter that does not apply: force its first value
+    return mask
+
+
+class ConditionalCopy(EnvCopy):
+    """Also answers prefixes. Under --masking partial the answer to the empty one is the env's whole flat mask."""
+
+    method: Callable[[np.ndarray], Any] | None = None
+
+    def find_source(self, obs: Any, info: dict[str, Any]) -> str:
+        if self.args.masking == "partial" or self.args.mask_source == "none":
+            return super().find_source(obs, info)
+        if self.args.mask_indices or self.args.end_on_empty_mask:
+            raise InputError("--mask-indices and --end-on-empty-mask are for flat masks: add --masking partial")
+        source = "method:conditional_action_mask" if self.args.mask_source == "auto" else self.args.mask_source
+        if source.startswith("method:") and self.env.has_wrapper_attr(name := source.removeprefix("method:")):
+            self.method = self.env.get_wrapper_attr(name)
+            return source
+        if self.args.mask_source == "auto" and all(map(self.env.has_wrapper_attr, MICRORTS_METHODS)):
+            units, orders = map(self.env.get_wrapper_attr, MICRORTS_METHODS)
+            self.method = lambda prefix: orders(unit=int(prefix[0]), player=1) if len(prefix) else units(player=1)
+            return f"method:{' and '.join(MICRORTS_METHODS)}"
+        raise InputError(
+            f"no conditional mask in {source} or {' with '.join(MICRORTS_METHODS)}. Name the method with "
+            "--mask-source method:NAME, or use the env's flat mask with --masking partial"
+        )
+
+    def read_mask(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        return np.ones(self.actions.size, bool) if self.method else super().read_mask(obs, info)
+
+    def answer(self, prefix: np.ndarray | None) -> np.ndarray:
+        if prefix is None:
+            return self.mask[:0]
+        return conditional_mask(self.method, prefix, self.actions) if self.method and not self.done else self.mask
+
+
+class Envs:
+    """All copies. `row` is what they show now, and `episodes` collects the episodes as they end."""
+
+    def __init__(self, args: Args, copy_class: type[Copy], global_step: int, stack: ExitStack) -> None:
+        self.args, self.global_step = args, global_step
+        makers: list[Any] = [partial(copy_class, args, index, os.getpid()) for index in range(args.num_envs)]
+        self.vector = AsyncVectorEnv(makers, shared_memory=False) if args.async_envs else SyncVectorEnv(makers)
+        stack.callback(self.vector.close)
+        self.restart([args.seed, global_step, 0])  # so a resumed run gets new seeds
+        self.source, self.action_space = self.vector.call("source")[0], self.vector.single_action_space
+        self.obs_space = Observations(self.vector.single_observation_space, self.source).space
+
+    def call(self, method: str, values: Any) -> tuple[Any, ...]:
+        answers = self.vector.call("serve", method, values)
+        for index, answer in enumerate(answers):
+            if isinstance(answer, str):
+                raise InputError(f"env copy {index}, step {self.global_step}: {answer}")
+        return answers
+
+    def restart(self, entropy: list[int], max_steps: float = math.inf) -> None:
+        self.rng = np.random.default_rng(entropy)  # the learner draws from it too
+        seeds = self.rng.integers(2**31, size=self.args.num_envs).tolist()
+        torch.manual_seed(self.rng.integers(2**31))
+        self.call("prepare", [(seed, max_steps) for seed in seeds])
+        *columns, _ = zip(*self.call("begin", seeds))
+        self.row = Row(*map(np.array, columns))
+        self.episodes: list[dict[str, Any]] = []
+
+    def step(self, actions: np.ndarray) -> Row:
+        self.global_step += len(actions) - int(np.count_nonzero(self.row.done))
+        *columns, ended = zip(*self.call("advance", actions))
+        self.episodes += [episode | {"step": self.global_step, "copy": i} for i, episode in enumerate(ended) if episode]
+        self.row = Row(*map(np.array, columns))
+        return self.row
+
+
+def play(envs: Envs, policy: Callable[[Row], np.ndarray]) -> list[dict[str, Any]]:
+    """The evaluation episodes. Each copy plays a fixed number, since the first to end would be the short ones."""
+    args, episodes = envs.args, []
+    envs.restart([args.seed, 0, 1], args.eval_max_steps)
+    left = [len(range(index, args.eval_episodes, args.num_envs)) for index in range(args.num_envs)]
+    while any(left):
+        envs.step(policy(envs.row))
+        for episode in envs.episodes:
+            if left[episode["copy"]]:
+                left[episode["copy"]] -= 1
+                episodes.append(episode)
+        envs.episodes.clear()
+    if cut := sum(episode["length"] >= args.eval_max_steps for episode in episodes):
+        print(f"{cut} evaluation episodes were cut at --eval-max-steps {args.eval_max_steps}")
+    return episodes
+
+
+def evaluate(envs: Envs, policy: Callable[[Row], np.ndarray], name: str = "eval") -> dict[str, Any]:
+    returns = [episode["return"] for episode in play(envs, policy)]
+    mean, std = (float(np.mean(returns)), float(np.std(returns))) if returns else (None, None)
+    return {f"{name}_return_mean": mean, f"{name}_return_std": std}
+
+
+def check_args(args: Args) -> None:
+    for field in fields(args):
+        flag, value = "--" + field.name.replace("_", "-"), getattr(args, field.name)
+        low = int(field.type == "int" and field.name not in ("seed", "eval_episodes", "learning_starts"))
+        high = 1 if field.name in ("gamma", "gae_lambda", "tau", "start_e", "end_e") else math.inf
+        if isinstance(value, int | float) and not low <= value <= high:
+            raise InputError(f"{flag} must be from {low} to {high}, not {value}")
+    if min(args.hidden_sizes, default=0) < 1:
+        raise InputError(f"--hidden-sizes takes one or more positive widths, not {args.hidden_sizes}")
+    if (args.resume or args.eval_only) and not args.run_dir:
+        raise InputError("--resume and --eval-only need --run-dir")
+    if args.capture_video and not importlib.util.find_spec("moviepy"):
+        raise InputError("--capture-video needs moviepy: pip install moviepy")
+    try:
+        json.loads(args.env_kwargs).keys()
+    except (ValueError, AttributeError):
+        raise InputError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {args.env_kwargs}""") from None
+
+
+def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
+    """Whenever the process dies, `path` holds all of the old content or all of the new."""
+    with open(draft := path.with_suffix(".tmp"), "wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    if not (path := Path(run_dir) / "checkpoint.pt").is_file():
+        raise InputError(f"there is no {path}: give the folder of a run that saved its model")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        script, version = dict(checkpoint)["script"], checkpoint["format_version"]
+    except Exception as error:
+        raise InputError(f"{path} is damaged or is not a masked-rl checkpoint: use another --run-dir") from error
+    if (script, version) != (SCRIPT, FORMAT_VERSION):
+        raise InputError(f"{path} is from {script} in format {version}; this is {SCRIPT} with format {FORMAT_VERSION}")
+    return checkpoint
+
+
+def load_state(part: Any, state: dict[str, Any]) -> None:
+    try:
+        part.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(f"the checkpoint was trained on other spaces; check the env's keywords. {error}") from error
+
+
+class Run:
+    """A run's envs, folder, logs and checkpoints. Whatever needs closing goes on `stack`."""
+
+    def __init__(self, args: Args, copy_class: type[Copy], stack: ExitStack) -> None:
+        check_args(args)
+        self.name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.dir, self.stack = Path(args.run_dir or f"runs/{self.name}"), stack
+        self.saved: dict[str, Any] = {"global_step": 0, "seconds": 0.0, "wandb_id": None, "state": {}}
+        taken = ["result.json"] if args.resume else ["result.json", "checkpoint.pt", "episodes.csv"]
+        if args.eval_only or (args.resume and (self.dir / "checkpoint.pt").exists()):
+            self.saved = read_checkpoint(self.dir)
+            if args.env_id != (stored_id := self.saved["args"]["env_id"]):
+                raise InputError(f"{self.dir} was trained with --env-id {stored_id}, not {args.env_id}")
+            args = replace(args, **{flag: self.saved["args"][flag] for flag in NETWORK_FLAGS})
+        elif self.dir.is_file() or any((self.dir / name).exists() for name in taken):
+            raise InputError(f"{self.dir} is taken: choose another --run-dir, or --resume if it holds a checkpoint")
+        elif args.resume:
+            print(f"no checkpoint in {self.dir} yet: starting from the beginning")
+        self.args = replace(args, run_dir=str(self.dir))
+        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)  # small networks run slower on more
+        self.envs = Envs(self.args, copy_class, self.saved["global_step"], stack)
+        print(f"{args.env_id}: legal actions from {self.envs.source}")
+
+    def restore(self, **parts: Any) -> None:
+        """Load `parts` from the checkpoint if there is one, and only then, with all accepted, open the logs."""
+        self.parts, args, step, enter = parts, self.args, self.envs.global_step, self.stack.enter_context
+        for name, state in self.saved.pop("state").items():
+            if name == "agent" or not args.eval_only:
+                load_state(parts[name], state)
+        if args.eval_only:
+            return
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if args.track:
+            import wandb
+
+            self.wandb = wandb.init(
+                entity=args.wandb_entity,
+                project=args.wandb_project_name,
+                id=self.saved["wandb_id"],
+                name=self.name,
+                config=asdict(args),
+                resume="allow",
+                sync_tensorboard=True,
+                save_code=True,
+            )
+            self.saved["wandb_id"] = enter(self.wandb).id
+        # What was logged after the checkpoint is about to be played again, so both logs go back to it.
+        self.writer = enter(SummaryWriter(self.dir, purge_step=step + 1 if args.resume else None))
+        table = "".join(f"|{key}|{value}|\n" for key, value in asdict(args).items())
+        self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{table}", step)
+        self.rewind_episodes(path := self.dir / "episodes.csv")
+        self.episodes = csv.DictWriter(enter(path.open("a", 1, newline="")), self.columns, extrasaction="ignore")
+        self.bar = enter(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
+        self.recent: deque[float] = deque(maxlen=100)
+        self.signum, self.handlers = 0, enter(ExitStack())
+        for signum in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            self.handlers.callback(signal.signal, signum, signal.signal(signum, self.on_signal))
+        self.logged_at = self.saved_at = self.printed_at = time.monotonic()
+
+    def rewind_episodes(self, path: Path) -> None:
+        old, new = csv.DictReader(io.StringIO(path.read_text() if path.exists() else "")), io.StringIO()
+        self.columns = list(dict.fromkeys(["step", "return", "length", *(old.fieldnames or ()), *self.args.log_info]))
+        writer = csv.DictWriter(new, self.columns)
+        writer.writeheader()
+        writer.writerows(row for row in old if row["length"] and int(row["step"]) <= self.envs.global_step)
+        write_atomically(path, lambda file: file.write(new.getvalue().encode()))
+
+    def on_signal(self, signum: int, _: Any) -> None:
+        self.signum = signum  # acted on between updates, where the state is whole
+        signal.signal(signum, signal.SIG_DFL)  # a second one kills at once
+
+    def goes_on(self) -> bool:
+        """Whether to train further. Saves when a checkpoint is due, and exits if a signal came."""
+        if self.args.eval_only:
+            return False
+        stop = self.envs.global_step >= self.args.total_timesteps or bool(self.signum)
+        if self.args.save_model and (stop or time.monotonic() - self.saved_at >= self.args.checkpoint_seconds):
+            finite_array(nn.utils.parameters_to_vector(self.parts["agent"].parameters()))  # or keep the last good one
+            self.saved.update(format_version=FORMAT_VERSION, script=SCRIPT, args=asdict(self.args))
+            about = {"source": self.envs.source, "state": {name: x.state_dict() for name, x in self.parts.items()}}
+            write_atomically(self.dir / "checkpoint.pt", partial(torch.save, self.saved | about))
+            self.saved_at = time.monotonic()
+        if stop:
+            self.bar.close()
+            self.handlers.close()
+        if stop and self.signum:
+            print(f"stopped at step {self.envs.global_step}; --resume --run-dir {self.dir} goes on from its checkpoint")
+            raise SystemExit(128 + self.signum)
+        return not stop
+
+    def log(self, metrics: Metrics) -> None:
+        step, now, episodes = self.envs.global_step, time.monotonic(), self.envs.episodes
+        self.saved.update(global_step=step, seconds=self.saved["seconds"] + now - self.logged_at)
+        self.logged_at, self.envs.episodes, sps = now, [], step / self.saved["seconds"]
+        self.episodes.writerows(episodes)
+        for key in ("return", "length") if episodes else ():
+            self.writer.add_scalar(f"charts/episodic_{key}", np.mean([episode[key] for episode in episodes]), step)
+        for tag, value in (metrics | {"charts/SPS": sps}).items():
+            self.writer.add_scalar(tag, value, step)
+        self.recent.extend(episode["return"] for episode in episodes)
+        recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
+        self.bar.set_postfix_str(recent, refresh=False)
+        self.bar.update(min(step, self.args.total_timesteps) - self.bar.n)
+        if self.bar.disable and now - self.printed_at >= 10:
+            print(f"step {step}: {recent}, {sps:.0f} steps/s", flush=True)
+            self.printed_at = now
+
+    def finish(self, evaluation: dict[str, Any]) -> dict[str, Any]:
+        step = self.saved["global_step"]
+        result = {"global_step": step, "sps": step / self.saved["seconds"], **evaluation, "run_dir": str(self.dir)}
+        path = self.dir / ("eval.json" if self.args.eval_only else "result.json")
+        write_atomically(path, lambda file: file.write(json.dumps(result, indent=2).encode()))
+        self.envs.vector.close()  # which finishes the last video
+        if not self.args.eval_only:
+            for key, value in evaluation.items() if self.args.eval_episodes else ():
+                self.writer.add_scalar(key.replace("eval_", "eval/"), value, step)
+            for video in sorted(self.dir.glob("videos/*.mp4"), key=os.path.getmtime) if self.args.track else ():
+                self.wandb.log({"videos": importlib.import_module("wandb").Video(str(video), format="mp4")})
+        for key, value in result.items():
+            print(f"{key}: {round(value, 3) if isinstance(value, float) else value}")
+        return result
+
+
+def load_agent(run_dir: str | Path, env: gym.Env) -> tuple[Agent, Observations, Args]:
+    checkpoint = read_checkpoint(run_dir)
+    args, observations = Args(**checkpoint["args"]), Observations(env.observation_space, checkpoint["source"])
+    agent = Agent(observations.space, env.action_space, args)
+    load_state(agent, checkpoint["state"]["agent"])
+    return agent, observations, args
+
+
+def load(run_dir: str | Path, env: gym.Env) -> Callable[..., Any]:
+    """A trained `policy(obs, env.conditional_action_mask, deterministic=True)`. A flat mask does for the method."""
+    agent, observations, args = load_agent(run_dir, env)
+    actions, rng = Actions(env.action_space, args.mask_indices), np.random.default_rng()
+
+    def policy(obs: Any, mask: Any, deterministic: bool = True) -> Any:
+        if not callable(mask):
+            actions.has_choice(mask := actions.mask(mask))
+
+        def ask(prefixes: list[Any]) -> list[np.ndarray]:
+            return [conditional_mask(mask, prefixes[0], actions) if callable(mask) else mask]
+
+        return actions.to_env(agent.act(np.array([observations(obs)]), ask, None if deterministic else rng)[0][0])
+
+    return policy
+
+
+if __name__ == "__main__":
+    try:
+        train(tyro.cli(Args, description=__doc__))
+    except InputError as error:
+        sys.exit(f"error: {error}")
