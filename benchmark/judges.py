@@ -35,6 +35,21 @@ def taxi_return(policy: MaskedPolicy) -> float:
     return total / len(starts)
 
 
+def maze_return(policy: Any, env: gym.Env) -> float:
+    """The mean return of a deterministic policy over all start cells of Maze-v0. One with a `reset` is reset."""
+    maze: Any = env.unwrapped
+    total = 0.0
+    for start in range(maze.cheese):
+        obs, _ = maze.reset(options={"start": start})
+        if hasattr(policy, "reset"):
+            policy.reset()
+        terminated = truncated = False
+        while not (terminated or truncated):
+            obs, reward, terminated, truncated, _ = maze.step(policy(obs, maze.action_masks()))
+            total += reward
+    return total / maze.cheese
+
+
 def tictactoe_observation(mine: frozenset[int], theirs: frozenset[int]) -> dict[str, np.ndarray]:
     """What classic/tictactoe-v3 shows the player to move, given the squares that each side holds."""
     planes = np.array([(square in mine, square in theirs) for square in range(9)], dtype=np.int8)  # (9, 2)

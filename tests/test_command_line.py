@@ -1,0 +1,96 @@
+"""The scripts as programs: copied, killed, signalled and tracked."""
+
+import json
+import os
+import shutil
+import signal
+import time
+
+import pytest
+from scripts import (
+    ALL,
+    DQN,
+    PPO_MASK,
+    ROOT,
+    checkpoint,
+    command_line,
+    each,
+    episodes,
+    fingerprint,
+    finish,
+    scalars,
+    start,
+)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            pytest.fail(finish(process)[1])
+        time.sleep(0.05)
+
+
+@each(ALL)
+def test_a_copy_runs_alone_on_a_local_env_and_resumes_after_sigkill(script, tmp_path):
+    shutil.copy(script.path, tmp_path / "mine.py")
+    shutil.copy(ROOT / "tests/toy_envs.py", tmp_path)
+    run_dir = tmp_path / "run"
+    flags = script.flags(run_dir, total_timesteps=10**9, checkpoint_seconds=0)
+    process = start(["mine.py", *command_line(flags)], tmp_path, path="")
+    wait_for(lambda: (run_dir / "checkpoint.pt").exists() and checkpoint(run_dir)["global_step"] > 0, process)
+    process.kill()
+    assert finish(process)[0] == -signal.SIGKILL
+    total = checkpoint(run_dir)["global_step"] + 100
+    assert script.train(run_dir, total_timesteps=total, resume=True)["global_step"] >= total
+    steps = [int(row["step"]) for row in episodes(run_dir)]
+    assert steps == sorted(steps) and steps[0] < 20 and steps[-1] > total - 20
+
+
+@pytest.mark.parametrize(("signum", "async_envs"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
+def test_a_signal_to_the_process_group_saves_before_exit(signum, async_envs, tmp_path):
+    flags = PPO_MASK.flags(tmp_path, total_timesteps=10**9, checkpoint_seconds=9999, async_envs=async_envs)
+    process = start([PPO_MASK.path, *command_line(flags)], tmp_path)
+    wait_for(lambda: (tmp_path / "episodes.csv").exists() and episodes(tmp_path), process)
+    os.killpg(process.pid, signum)
+    code, output = finish(process)
+    assert code == 128 + signum and "Traceback" not in output
+    assert f"stopped at step {checkpoint(tmp_path)['global_step']};" in output
+
+
+def test_spawned_workers_give_the_same_run(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import multiprocessing; multiprocessing.set_start_method('spawn')")
+    words = command_line(DQN.flags(tmp_path / "spawned", async_envs=True, num_envs=2))
+    code, output = finish(start([DQN.path, *words], ROOT / "tests", path=tmp_path))
+    assert code == 0, output
+    DQN.train(tmp_path / "here", num_envs=2)
+    assert fingerprint(tmp_path / "spawned") == fingerprint(tmp_path / "here")
+
+
+def test_a_local_envs_folder_that_hides_ours_is_named_without_a_traceback(tmp_path):
+    (tmp_path / "envs").mkdir()
+    (tmp_path / "envs/__init__.py").touch()
+    code, output = finish(start([PPO_MASK.path, "--no_cuda"], tmp_path))
+    assert code == 1 and "Traceback" not in output
+    assert output.startswith("error: cannot make") and f"{tmp_path}/envs/__init__.py" in output and "hides" in output
+
+
+def test_wandb_gets_the_returns_and_a_resumed_run_keeps_its_id(tmp_path):
+    words = [PPO_MASK.path, *command_line(PPO_MASK.flags("run", track=True, capture_video=True))]
+    code, output = finish(start(words, tmp_path))
+    assert code == 0, output
+    [folder] = tmp_path.glob("wandb/offline-run-*")
+    code, output = finish(
+        start(["-m", "wandb", "leet", "history", "--keys", "charts/episodic_return", folder], tmp_path)
+    )
+    assert code == 0, output
+    print(output)
+    logged = [row["charts/episodic_return"] for row in json.loads(output)["rows"]]
+    assert logged and logged == pytest.approx(scalars(tmp_path / "run")["charts/episodic_return"])
+    assert list(folder.glob("files/media/videos/*.mp4"))
+
+    code, output = finish(start([*words, "--resume", "--total-timesteps", "128", "--no-capture-video"], tmp_path))
+    assert code == 0, output
+    ids = [path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/offline-run-*")]
+    assert ids == [checkpoint(tmp_path / "run")["wandb_id"]] * 2

@@ -1,0 +1,149 @@
+"""Every place and form of a flat mask, in every script that reads one. The envs raise on an illegal action."""
+
+import numpy as np
+import pytest
+import toy_envs
+from gymnasium import spaces
+from scripts import DQN, MASKED_PPO, PPO_MASK, SELFPLAY, checkpoint, each, episodes, fingerprint
+
+import ppo_mask
+
+MASKED = [*MASKED_PPO, DQN]
+
+
+@each(MASKED)
+def test_one_mask_gives_one_run_wherever_and_however_it_is_offered(script, tmp_path, capsys):
+    ways = [
+        ({}, {}, "method:action_masks"),
+        ({"key": "valid_action_mask", "form": "list"}, {}, "method:valid_action_mask"),
+        ({"place": "obs", "form": "float"}, {}, "obs:action_mask"),
+        ({"place": "obs", "key": "valid_actions"}, {}, "obs:valid_actions"),
+        ({"place": "info", "form": "int8"}, {}, "info:action_mask"),
+        ({"place": "info", "key": "valid_actions", "form": "indices"}, {"mask_indices": True}, "info:valid_actions"),
+        ({"place": "attr", "form": "tensor"}, {}, "attr:action_mask"),
+        ({"place": "tuple"}, {"mask_source": "obs:1"}, "obs:1"),
+        *(
+            ({"place": at, "key": "ok"}, {"mask_source": f"{at}:ok"}, f"{at}:ok")
+            for at in ("method", "obs", "info", "attr")
+        ),
+    ]
+    for i, (env, flags, source) in enumerate(ways):
+        script.train_flat(tmp_path / str(i), env=env, **flags)
+        assert f"legal actions from {source}\n" in capsys.readouterr().out
+        assert fingerprint(tmp_path / str(i)) == fingerprint(tmp_path / "0")
+
+
+@each(MASKED)
+@pytest.mark.parametrize("outer", [None, "action_masks", "valid_action_mask"])
+def test_a_method_is_found_under_wrappers_and_the_outermost_wins(script, outer, tmp_path):
+    flags = {"mask_source": f"method:{outer}"} if script is SELFPLAY and outer else {}  # Solo flattens the wrappers
+    script.train_flat(tmp_path, "wrapped", {"outer": outer}, **flags)
+    assert checkpoint(tmp_path)["source"] == f"method:{outer or 'action_masks'}"
+
+
+@each(MASKED)
+def test_two_masks_that_disagree_ask_which(script, tmp_path):
+    with pytest.raises(
+        script.module.InputError, match=r"method:action_masks and obs:action_mask disagree.*--mask-source"
+    ):
+        script.train_flat(tmp_path, "two_masks")
+    assert script.train_flat(tmp_path, "two_masks", mask_source="obs:action_mask")["global_step"] >= 64
+
+
+@each(MASKED)
+@pytest.mark.parametrize(
+    ("env", "flags", "message"),
+    [
+        ({"place": "nowhere"}, {}, r"method:action_masks, .*obs:valid_actions, .*attr:action_mask\. reset\(\) must"),
+        ({"place": "info", "key": "action_maks"}, {}, "no action mask in .*info:action_mask.*--mask-source none"),
+        ({"place": "info"}, {"mask_source": "info:action_maks"}, r"no action mask in info:action_maks\."),
+        ({}, {"mask_source": "action_masks"}, "with --mask-source method:NAME"),
+        ({"form": "short"}, {}, "expected a mask of 6 zeros and ones.* found 5 values"),
+        ({"form": "additive"}, {}, "zeros and ones, 1 for legal, found 6 values .*-inf"),
+        ({"form": "indices"}, {}, "found 3 values .*--mask-indices"),
+        ({"form": "int8"}, {"mask_indices": True}, r"--mask-indices expects distinct actions of Discrete\(6\)"),
+        ({"place": "info", "fault": "missing", "fault_at": 1}, {}, "step 3: the mask is missing from info:action_mask"),
+        ({"fault": "empty", "fault_at": 0}, {}, "env copy 0, step 0: the mask is empty.* Allow one value"),
+        ({"fault": "empty", "fault_at": 1}, {"async_envs": True}, "env copy 0, step 3: the mask is empty"),
+    ],
+)
+def test_a_missing_or_wrong_mask_is_an_error_that_says_what_helps(script, env, flags, message, tmp_path):
+    with pytest.raises(script.module.InputError, match=message):
+        script.train_flat(tmp_path, env=env, **flags)
+
+
+@each(MASKED)
+def test_training_unmasked_must_be_asked_for(script, tmp_path):
+    toy_envs.Tolerant.forbidden = 0
+    script.train_flat(tmp_path / "masked", "Tolerant")
+    assert toy_envs.Tolerant.forbidden == 0
+    script.train_flat(tmp_path / "unmasked", "Tolerant", mask_source="none")
+    assert toy_envs.Tolerant.forbidden > 10
+
+
+@each(MASKED)
+def test_an_empty_mask_is_fine_at_the_end_of_an_episode(script, tmp_path):
+    assert np.isfinite(script.train_flat(tmp_path, env={"fault": "empty_at_end"})["eval_return_mean"])
+
+
+@each([script for script in MASKED if script is not SELFPLAY])
+def test_an_empty_mask_can_be_taken_as_the_end(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(toy_envs.Forever, "action_masks", lambda self: [self.t < 3, False])
+    script.train_flat(tmp_path, "Forever", end_on_empty_mask=True)
+    assert {row["length"] for row in episodes(tmp_path)} == {"3"}
+
+
+@each(MASKED)
+@pytest.mark.parametrize(
+    ("env", "async_envs"),
+    [
+        ({"n": 1296, "place": "obs", "key": "valid_actions", "obs": "int32"}, False),
+        ({"n": 100, "place": "obs", "form": "float"}, True),
+        ({"start": -3}, False),
+    ],
+)
+def test_every_weight_matrix_trains_and_no_illegal_action_is_sent(script, env, async_envs, tmp_path):
+    script.train_flat(tmp_path / "frozen", env=env, learning_rate=0.0)
+    script.train_flat(tmp_path / "trained", env=env, async_envs=async_envs)
+    frozen, trained = (checkpoint(tmp_path / name)["state"]["agent"] for name in ("frozen", "trained"))
+    assert all(not frozen[name].equal(trained[name]) for name in trained if "weight" in name)
+
+
+@each(MASKED_PPO)
+@pytest.mark.parametrize(
+    "space", [{"nvec": [4]}, {"nvec": [3, 2]}, {"nvec": [3, 2], "start": [0, -1]}, {"nvec": [4, 4]}]
+)
+def test_a_mask_per_component_gives_the_same_run_as_a_flat_one(script, space, tmp_path):
+    script.train_flat(tmp_path / "flat", env=space)
+    script.train_flat(tmp_path / "ragged", env=space | {"form": "ragged"})
+    script.train_flat(tmp_path / "listed", env=space | {"form": "ragged_indices"}, mask_indices=True)
+    assert fingerprint(tmp_path / "flat") == fingerprint(tmp_path / "ragged") == fingerprint(tmp_path / "listed")
+
+
+@each(MASKED_PPO)
+def test_multibinary_takes_two_entries_a_bit(script, tmp_path):
+    script.train_flat(tmp_path, env={"n": 3, "binary": True})
+    policy = script.module.load(tmp_path, script.make("Masked", n=3, binary=True))
+    assert policy(np.zeros(3), [0, 1, 1, 0, 0, 1]).tolist() == [1, 0, 1]
+
+
+@each(MASKED)
+def test_a_loaded_policy_obeys_and_checks_the_mask(script, tmp_path):
+    script.train_flat(tmp_path)
+    policy = script.module.load(tmp_path, script.make("Masked"))
+    assert [policy(np.zeros(3), mask) for mask in np.eye(6)] == list(range(6))
+    if script is not DQN:
+        assert {policy(np.zeros(3), [0, 1, 0, 1, 0, 0], deterministic=False) for _ in range(100)} == {1, 3}
+    for mask, message in (([0] * 6, "empty"), ([1] * 5, "expected a mask of 6"), (None, "found None")):
+        with pytest.raises(script.module.InputError, match=message):
+            policy(np.zeros(3), mask)
+
+
+def test_ragged_parts_of_the_wrong_sizes_are_refused_even_if_their_total_fits():
+    with pytest.raises(ppo_mask.InputError, match=r"of sizes \[3, 2\], found \[2, 3\]"):
+        ppo_mask.Actions(spaces.MultiDiscrete([3, 2])).mask([[1, 0], [1, 0, 0]])
+
+
+def test_a_method_that_needs_an_argument_is_not_taken_for_the_mask(tmp_path):
+    PPO_MASK.train(tmp_path, env_id="Taxi-v4", eval_episodes=0)
+    assert checkpoint(tmp_path)["source"] == "info:action_mask"

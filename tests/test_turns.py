@@ -1,0 +1,165 @@
+"""Credit in turn-based games, for both self-play scripts. A scripted game's observation is (turn, observer)."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scripts import DQN, SELFPLAY, each, episodes, fingerprint, spy
+
+BOTH = [DQN, SELFPLAY]
+# Each game with its transitions, worked out by hand: (turn, mover) -> (reward, the turn of the mover's next row).
+GAMES = {
+    "a win in one move": ([(1, [0, 0]), (0, [1, -1])], {(0, 1): (-1, 2), (1, 0): (1, 2)}),
+    "A, A, B": ([(0, [1, 0]), (0, [2, 0]), (1, [4, 8])], {(0, 0): (1, 1), (1, 0): (6, 3), (2, 1): (8, 3)}),
+    "three players, paid on others' turns": (
+        [(0, [0, 0, 0]), (1, [1, 0, 0]), (2, [2, 4, 0]), (0, [0, 8, 16]), (1, [32, 0, 0])],
+        {(0, 0): (3, 3), (1, 1): (12, 4), (2, 2): (16, 5), (3, 0): (32, 5), (4, 1): (0, 5)},
+    ),
+    "four players, one idle, all gaining": (
+        [(3, [0, 0, 0, 1]), *[(1, [0, 2, 0, 1])] * 5, (0, [5, 5, 5, 5])],
+        {(0, 3): (11, 7), **{(t, 1): (2, t + 1) for t in range(1, 5)}, (5, 1): (7, 7), (6, 0): (5, 7)},
+    ),
+}
+
+
+def play(script, tmp_path, turns, env=None, **flags):
+    env_kwargs = json.dumps({"turns": turns, **(env or {})})
+    return script.train(tmp_path, env_id="toy_envs:Scripted", env_kwargs=env_kwargs, **flags)
+
+
+def assert_once_a_game(credited, expected, games):
+    counts = Counter(credited)
+    assert set(counts) == set(expected)
+    assert all(games <= count <= games + 1 for count in counts.values())  # the last game is unfinished
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize("game", GAMES)
+def test_dqn_links_each_decision_to_the_same_players_next_row(game, truncate, tmp_path, monkeypatch):
+    turns, expected = GAMES[game]
+    adds = spy(monkeypatch, DQN.module.ReplayBuffer, "add")
+    play(DQN, tmp_path, turns, {"truncate": truncate}, num_envs=1)
+    obs, _, rewards, next_obs, _, terminated = (np.concatenate(x).tolist() for x in zip(*(a[1:] for a, _ in adds)))
+    wanted = [(now, r, (then, now[1]), then == len(turns) and not truncate) for now, (r, then) in expected.items()]
+    assert_once_a_game(zip(map(tuple, obs), rewards, map(tuple, next_obs), terminated), wanted, len(episodes(tmp_path)))
+
+
+@pytest.mark.parametrize("num_steps", [1, 4, 32])
+@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize("game", GAMES)
+def test_ppo_credits_every_reward_once_wherever_a_rollout_ends(game, truncate, num_steps, tmp_path, monkeypatch):
+    turns, expected = GAMES[game]
+    module, real_init = SELFPLAY.module, SELFPLAY.module.Agent.__init__
+
+    def known_critic(agent, *args):  # the value of (turn, observer) is 100 * turn + 1000 * observer
+        real_init(agent, *args)
+        agent.critic = torch.nn.Linear(2, 1, bias=False)
+        agent.critic.weight.data = torch.tensor([[100, 1000.0]])
+
+    monkeypatch.setattr(module.Agent, "__init__", known_critic)
+    monkeypatch.setattr(module.Normaliser, "forward", lambda self, obs: torch.tensor(obs).float())
+    updates = spy(monkeypatch, module, "update")
+    flags = {"num_envs": 1, "num_steps": num_steps, "gamma": 0.5, "gae_lambda": 0.0, "learning_rate": 0.0}
+    play(SELFPLAY, tmp_path, turns, {"truncate": truncate}, **flags)
+    batches = [args[2] for args, _ in updates]
+    credited = [(tuple(o), r) for b in batches for o, r in zip(b.obs.tolist(), (b.values + b.advantages).tolist())]
+    wanted = [
+        (now, reward + 0.5 * (100 * then + 1000 * now[1]) * (truncate or then < len(turns)))
+        for now, (reward, then) in expected.items()
+    ]
+    assert_once_a_game(credited, wanted, len(episodes(tmp_path)))
+
+
+def test_the_lambda_return_runs_along_one_players_rows():
+    player, reward, done = np.array([[0, 1, 0, 1, 0, 1], [0, 0, 1, 2, 4, 0], [0, 0, 0, 1, 1, 0]])[..., None]
+    rows = SELFPLAY.module.Row(player, None, None, reward, done == 1, done == 1)
+    advantages = SELFPLAY.module.gae_by_player(rows, np.array([[1, 2, 8, 9, 9, 9.0]]).T, 0.5, 0.5).ravel()
+    assert advantages[:3].tolist() == [1 + 0.5 * 8 - 1 + 0.25 * (4 - 8), 2 - 2, 4 - 8]
+    assert np.isnan(advantages[3:]).all()
+
+
+def test_a_waiting_decision_keeps_the_log_probability_that_it_was_drawn_with(tmp_path, monkeypatch):
+    draws, updates = spy(monkeypatch, SELFPLAY.module, "sample"), spy(monkeypatch, SELFPLAY.module, "update")
+    turns, _ = GAMES["four players, one idle, all gaining"]
+    play(SELFPLAY, tmp_path, turns, num_envs=1, num_steps=2, total_timesteps=12, learning_rate=0.3, eval_episodes=0)
+    # The first mover waits through several updates. Its policy was still the first, nearly uniform one.
+    (logits, *_), action = draws[0]
+    drawn = torch.tensor(logits).log_softmax(-1)[0, action.item()].item()
+    settled_late = [args[2].logprobs for args, _ in updates[2:]]
+    assert any((logprobs - drawn).abs().min() < 1e-6 for logprobs in settled_late)
+    assert abs(draws[6][0][0]).max() > 0.5
+
+
+@each(BOTH)
+def test_games_of_different_lengths_reset_alone_in_workers_too(script, tmp_path, monkeypatch):
+    steps = spy(monkeypatch, script.module.Envs, "step")
+    flags = {"env_id": "classic/tictactoe-v3", "env_kwargs": "{}", "total_timesteps": 200, "eval_episodes": 0}
+    script.train(tmp_path / "here", **flags)
+    done = np.array([row.done for _, row in steps])
+    assert (done[:, 0] != done[:, 1]).any()
+    assert not (done[2:] & done[1:-1] & done[:-2]).any()  # one last row for each player, and no waiting
+    script.train(tmp_path / "there", **flags, async_envs=True)
+    assert fingerprint(tmp_path / "here") == fingerprint(tmp_path / "there")
+
+
+@each(BOTH)
+def test_evaluation_plays_every_seat(script, tmp_path):
+    won = play(script, tmp_path / "won", [(0, [3, 0, 0, 1])])
+    assert [won[f"eval_{name}"] for name in ("win_rate", "draw_rate", "loss_rate", "return_mean")] == [0.25, 0, 0.75, 1]
+    tied = play(script, tmp_path / "tied", [(0, [1, 1, 0, 0])])
+    assert [tied[f"eval_{name}_rate"] for name in ("win", "draw", "loss")] == [0, 0.5, 0.5]
+
+
+@each(BOTH)
+@pytest.mark.parametrize("learning_rate", [3e-3, 0.0])
+def test_self_play_learns_to_beat_random_play_at_cards(script, learning_rate, tmp_path):
+    args = script.module.Args(env_id="envs:CardsAEC-v0", total_timesteps=16_000, eval_episodes=200, hidden_sizes=(64,))
+    args.learning_rate, args.run_dir = learning_rate, str(tmp_path)
+    win_rate = script.module.train(args)["eval_win_rate"]
+    assert win_rate > 0.75 if learning_rate else win_rate < 0.7
+
+
+@each(BOTH)
+@pytest.mark.parametrize(
+    ("env_id", "kwargs"),
+    [
+        ("chess-v6", {}),
+        ("go-v5", {"board_size": 9}),
+        ("leduc_holdem-v4", {}),
+        ("hanabi-v5", {}),
+        ("texas_holdem-v4", {"num_players": 3}),
+    ],
+)
+def test_pettingzoos_classic_games_run_as_they_are(script, env_id, kwargs, tmp_path):
+    flags = {"env_id": f"classic/{env_id}", "env_kwargs": json.dumps(kwargs), "eval_episodes": 1, "eval_max_steps": 20}
+    result = script.train(tmp_path, num_envs=2, **flags)
+    assert result["global_step"] >= 64 and np.isfinite(result["eval_return_mean"])
+
+
+@each(BOTH)
+def test_games_that_cannot_be_played_get_a_clear_message(script, tmp_path):
+    turns, _ = GAMES["A, A, B"]
+    for env, message in (
+        ({"odd_seat": True}, "spaces of seat_0 and seat_1 differ"),
+        ({"vanish": True}, "left env.agents"),
+    ):
+        with pytest.raises(script.module.InputError, match=message):
+            play(script, tmp_path / message, turns, env)
+    with pytest.raises(script.module.InputError, match="Parallel API"):
+        script.train(tmp_path, env_id="toy_envs:Simultaneous", env_kwargs="{}")
+
+
+def test_ppo_self_play_sends_gymnasium_envs_to_ppo_mask(tmp_path):
+    with pytest.raises(SELFPLAY.module.InputError, match=r"use ppo_mask\.py"):
+        SELFPLAY.train(tmp_path, env_id="Taxi-v4", env_kwargs="{}")
+
+
+def test_probs_is_what_the_policy_samples_from(tmp_path):
+    SELFPLAY.train(tmp_path, learning_rate=0.05)
+    policy, obs, mask = SELFPLAY.module.load(tmp_path, SELFPLAY.make()), np.ones(3), [1, 0, 1, 1, 0, 0]
+    probs, policy.rng = policy.probs(obs, mask), np.random.default_rng(0)
+    draws = [policy(obs, mask, deterministic=False) for _ in range(2000)]
+    assert np.bincount(draws, minlength=6) / 2000 == pytest.approx(probs, abs=0.04)
+    assert (probs > 0).tolist() == mask and policy(obs, mask) == probs.argmax()
