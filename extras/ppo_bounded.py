@@ -79,13 +79,13 @@ class Args:
     anneal_lr: bool = True  # lower the step size linearly to zero
     num_steps: int = 64  # steps of each env copy per rollout
     gamma: float = 0.95  # discount factor
-    gae_lambda: float = 0.9  # lambda of generalised advantage estimation
+    gae_lambda: float = 0.8  # lambda of generalised advantage estimation
     num_minibatches: int = 4  # minibatches per epoch
     update_epochs: int = 4  # passes over each rollout
     norm_adv: bool = True  # standardise the advantages of each minibatch
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    ent_coef: float = 0.0  # weight of the entropy bonus
+    ent_coef: float = 0.1  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
     target_kl: float | None = None  # end an update's epochs early above this approximate KL

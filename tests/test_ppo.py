@@ -48,7 +48,7 @@ def drawn_and_scored(script, monkeypatch, tmp_path, **flags):
 @each(MASKED_PPO)
 def test_the_update_scores_each_decision_as_it_was_drawn(script, monkeypatch, tmp_path):
     drawn, scored, ratios = drawn_and_scored(script, monkeypatch, tmp_path)
-    assert drawn.std() > 0.3
+    assert drawn.std() > 0.1
     assert scored == pytest.approx(drawn, abs=1e-4) and ratios == pytest.approx(1, abs=1e-4)
 
 

@@ -42,8 +42,12 @@ def test_dqn_links_each_decision_to_the_same_players_next_row(game, truncate, tm
     adds = spy(monkeypatch, DQN.module.ReplayBuffer, "add")
     play(DQN, tmp_path, turns, {"truncate": truncate}, num_envs=1)
     obs, _, rewards, next_obs, _, terminated = (np.concatenate(x).tolist() for x in zip(*(a[1:] for a, _ in adds)))
-    wanted = [(now, r, (then, now[1]), then == len(turns) and not truncate) for now, (r, then) in expected.items()]
-    assert_once_a_game(zip(map(tuple, obs), rewards, map(tuple, next_obs), terminated), wanted, len(episodes(tmp_path)))
+    # A terminal observation is never read, so None stands for it.
+    stored = [(tuple(o), r, None if end else tuple(n)) for o, r, n, end in zip(obs, rewards, next_obs, terminated)]
+    wanted = [
+        (now, r, (then, now[1]) if truncate or then < len(turns) else None) for now, (r, then) in expected.items()
+    ]
+    assert_once_a_game(stored, wanted, len(episodes(tmp_path)))
 
 
 @pytest.mark.parametrize("num_steps", [1, 4, 32])
@@ -115,7 +119,7 @@ def test_evaluation_plays_every_seat(script, tmp_path):
 @each(BOTH)
 @pytest.mark.parametrize("learning_rate", [3e-3, 0.0])
 def test_self_play_learns_to_beat_random_play_at_cards(script, learning_rate, tmp_path):
-    args = script.module.Args(env_id="envs:CardsAEC-v0", total_timesteps=16_000, eval_episodes=200, hidden_sizes=(64,))
+    args = script.module.Args(env_id="envs:CardsAEC-v0", total_timesteps=24_000, eval_episodes=200, hidden_sizes=(64,))
     args.learning_rate, args.run_dir = learning_rate, str(tmp_path)
     win_rate = script.module.train(args)["eval_win_rate"]
     assert win_rate > 0.75 if learning_rate else win_rate < 0.7
@@ -126,7 +130,7 @@ def test_self_play_learns_to_beat_random_play_at_cards(script, learning_rate, tm
     ("env_id", "kwargs"),
     [
         ("chess-v6", {}),
-        ("go-v5", {"board_size": 9}),
+        ("go-v6", {"board_size": 9}),
         ("leduc_holdem-v4", {}),
         ("hanabi-v5", {}),
         ("texas_holdem-v4", {"num_players": 3}),

@@ -1,0 +1,138 @@
+"""Decisions per second beside sb3-contrib's MaskablePPO and Stable-Baselines3's DQN and DDPG.
+
+    python -m benchmark.speed
+    python -m benchmark.speed --only taxi dqn --pairs 3
+
+The two sides take turns, each in its own process on one thread, with the same env, layer widths, batch sizes and
+updates per decision. Run nothing else meanwhile.
+"""
+
+import contextlib
+import importlib
+import io
+import json
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tyro
+
+from benchmark.workloads import Stopwatch, Timed
+
+NUM_ENVS, WARM_UP = 8, 2048
+REPLAY = {"buffer_size": 100_000, "learning_starts": 1024, "train_frequency": NUM_ENVS}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "ppo_mask": {"num_steps": 128, "update_epochs": 4, "num_minibatches": 4},
+    "dqn_mask": REPLAY | {"batch_size": 128, "target_network_frequency": 512, "double_q": False},
+    "ddpg_bounded": REPLAY | {"batch_size": 256, "policy_frequency": 1, "bounds_source": "none"},
+}
+
+
+@dataclass
+class Workload:
+    script: str
+    env: dict[str, Any]
+    # Decisions timed. The peer's PPO rollouts are exactly 1,024 decisions, so a few whole ones time it fairly. Ours
+    # hold fewer, as a reset takes a row, so the window cuts one of them and has to be longer.
+    our_steps: int = 30 * 1024
+    peer_steps: int = 6 * 1024
+
+
+def free(*nvec: int) -> dict[str, Any]:
+    return {"env_id": "Free", "nvec": list(nvec)}
+
+
+WORKLOADS = {
+    "taxi": Workload("ppo_mask", {"env_id": "Taxi-v4"}),
+    "discrete-10": Workload("ppo_mask", free(10)),
+    "multi-8x10": Workload("ppo_mask", free(*[10] * 8)),
+    "ragged-6": Workload("ppo_mask", free(64, 6, 4, 4, 7, 49)),
+    "discrete-1296": Workload("ppo_mask", free(1296), our_steps=20 * 1024),
+    "dqn": Workload("dqn_mask", free(10), 6 * 1024),
+    "ddpg": Workload("ddpg_bounded", {"env_id": "Pendulum-v1"}, 2048, 2048),
+}
+
+
+def measure(learn: Callable[[int], Any], steps: int, warm_up: int = WARM_UP) -> dict[str, float]:
+    Timed.watch = Stopwatch(warm_up, steps)
+    with contextlib.redirect_stdout(io.StringIO()):
+        learn(warm_up + steps + 1)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Timed.watch.result() | {"peak_mb": peak}
+
+
+def run_ours(script: str, env: dict[str, Any], steps: int, flags: dict[str, Any], warm_up: int = WARM_UP) -> Any:
+    module = importlib.import_module(script)
+    with tempfile.TemporaryDirectory() as run_dir:
+        fixed = {"env_id": "benchmark.workloads:Timed", "env_kwargs": json.dumps(env), "run_dir": run_dir}
+        fixed |= {"cuda": False, "eval_episodes": 0} | flags  # type: ignore[arg-type]
+        return measure(lambda total: module.train(module.Args(**fixed, total_timesteps=total)), steps, warm_up)
+
+
+def our_flags(script: str) -> dict[str, Any]:
+    return {"num_envs": NUM_ENVS, "hidden_sizes": (64, 64)} | SETTINGS[script]
+
+
+def run_peer(script: str, env: dict[str, Any], steps: int) -> dict[str, float]:
+    # Imported here, so that our side's peak memory does not include them.
+    import torch
+    from sb3_contrib import MaskablePPO
+    from stable_baselines3 import DDPG, DQN
+    from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    torch.set_num_threads(1)
+    envs, ours = DummyVecEnv([lambda: Timed(**env)] * NUM_ENVS), SETTINGS[script]
+    common: dict[str, Any] = {
+        "policy": "MlpPolicy",
+        "env": envs,
+        "policy_kwargs": {"net_arch": [64, 64]},
+        "device": "cpu",
+    }
+    model: Any
+    if script == "ppo_mask":
+        batch_size = NUM_ENVS * ours["num_steps"] // ours["num_minibatches"]
+        model = MaskablePPO(**common, n_steps=ours["num_steps"], n_epochs=ours["update_epochs"], batch_size=batch_size)
+    else:  # its train_freq counts steps of all copies together, so 1 is our train_frequency of NUM_ENVS
+        common |= {name: ours[name] for name in ("buffer_size", "learning_starts", "batch_size")} | {"train_freq": 1}
+        if script == "dqn_mask":
+            model = DQN(**common, target_update_interval=ours["target_network_frequency"])
+        else:
+            model = DDPG(**common, action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.2)))
+    return measure(model.learn, steps)
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def main(only: tuple[str, ...] = tuple(WORKLOADS), pairs: int = 5) -> None:
+    """Prints a Markdown table."""
+    if unknown := set(only) - set(WORKLOADS):
+        sys.exit(f"error: no workload {sorted(unknown)}; there are {list(WORKLOADS)}")
+    print(
+        "| Workload | Ratio, median (range) | Decisions/s, ours / peer | Peak MB | Time in the env |\n|---|---|---|---|---|"
+    )
+    for name in only:
+        work, ours, peer = WORKLOADS[name], [], []
+        with new_process() as our_process, new_process() as peer_process:
+            for _ in range(pairs):
+                job = our_process.submit(run_ours, work.script, work.env, work.our_steps, our_flags(work.script))
+                ours.append(job.result())
+                peer.append(peer_process.submit(run_peer, work.script, work.env, work.peer_steps).result())
+        ratios = [a["sps"] / b["sps"] for a, b in zip(ours, peer)]
+        cells = [name, f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
+        for key, form in (("sps", ",.0f"), ("peak_mb", ".0f"), ("env_share", ".0%")):
+            cells.append(" / ".join(format(statistics.median(run[key] for run in side), form) for side in (ours, peer)))
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
