@@ -50,6 +50,26 @@ def maze_return(policy: Any, env: gym.Env) -> float:
     return total / maze.cheese
 
 
+def harvest_scripted_return(env: gym.Env, episodes: int = 200) -> float:
+    """The mean return of Harvest-v0's scripted player over seeded episodes."""
+    harvest: Any = env.unwrapped
+    total = 0.0
+    for seed in range(episodes):
+        harvest.reset(seed=seed)
+        total += sum(harvest.step(harvest.scripted_action())[1] for _ in range(harvest.max_steps))
+    return total / episodes
+
+
+def masked_random_return(env: gym.Env, seed: int) -> float:
+    """One episode of uniform legal play, with the mask in the observation. It also ends where nothing is legal."""
+    (obs, _), rng = env.reset(seed=seed), np.random.default_rng(seed)
+    total, terminated, truncated = 0.0, False, False
+    while not (terminated or truncated) and obs["action_mask"].any():
+        obs, reward, terminated, truncated, _ = env.step(rng.choice(np.flatnonzero(obs["action_mask"])))
+        total += float(reward)
+    return total
+
+
 def tictactoe_observation(mine: frozenset[int], theirs: frozenset[int]) -> dict[str, np.ndarray]:
     """What classic/tictactoe-v3 shows the player to move, given the squares that each side holds."""
     planes = np.array([(square in mine, square in theirs) for square in range(9)], dtype=np.int8)  # (9, 2)

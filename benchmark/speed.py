@@ -71,8 +71,12 @@ def measure(learn: Callable[[int], Any], steps: int, warm_up: int = WARM_UP) -> 
 def run_ours(script: str, env: dict[str, Any], steps: int, flags: dict[str, Any], warm_up: int = WARM_UP) -> Any:
     module = importlib.import_module(script)
     with tempfile.TemporaryDirectory() as run_dir:
-        fixed = {"env_id": "benchmark.workloads:Timed", "env_kwargs": json.dumps(env), "run_dir": run_dir}
-        fixed |= {"cuda": False, "eval_episodes": 0} | flags  # type: ignore[arg-type]
+        fixed: dict[str, Any] = {
+            "env_id": "benchmark.workloads:Timed",
+            "env_kwargs": json.dumps(env),
+            "run_dir": run_dir,
+        }
+        fixed |= {"cuda": False, "eval_episodes": 0} | flags
         return measure(lambda total: module.train(module.Args(**fixed, total_timesteps=total)), steps, warm_up)
 
 
@@ -117,9 +121,8 @@ def main(only: tuple[str, ...] = tuple(WORKLOADS), pairs: int = 5) -> None:
     """Prints a Markdown table."""
     if unknown := set(only) - set(WORKLOADS):
         sys.exit(f"error: no workload {sorted(unknown)}; there are {list(WORKLOADS)}")
-    print(
-        "| Workload | Ratio, median (range) | Decisions/s, ours / peer | Peak MB | Time in the env |\n|---|---|---|---|---|"
-    )
+    print("| Workload | Ratio, median (range) | Decisions/s, ours / peer | Peak MB | Time in the env |")
+    print("|---|---|---|---|---|")
     for name in only:
         work, ours, peer = WORKLOADS[name], [], []
         with new_process() as our_process, new_process() as peer_process:

@@ -25,6 +25,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -125,11 +126,11 @@ class Conditioned(nn.Module):
         super().__init__()
         width, *rest = args.hidden_sizes
         self.obs_layer = network(obs_space, replace(args, hidden_sizes=()), width, gain=1.0)
-        self.extra_layer = nn.Linear(extra, width)
+        self.extra_layer = Layers(nn.Linear(extra, width, bias=False))
         hidden_space, rest_args = spaces.Box(0, np.inf, (width,)), replace(args, hidden_sizes=tuple(rest), cnn="none")
         self.rest = network(hidden_space, rest_args, outputs, gain, activation=nn.SiLU)
 
-    def forward(self, obs: Tensor, extra: Tensor) -> Tensor:
+    def __call__(self, obs: Tensor, extra: Tensor) -> Tensor:
         return self.rest(nn.functional.silu(self.obs_layer(obs) + self.extra_layer(extra)))
 
 
@@ -210,7 +211,7 @@ def make_batch(agent: Agent, rows: Row, units: np.ndarray, args: Args) -> Batch:
 
 def policy_loss(ratio: Tensor, advantages: Tensor, args: Args) -> Tensor:
     if args.norm_adv and len(advantages) > 1:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        advantages = nn.functional.layer_norm(advantages, advantages.shape, eps=1e-16)  # mean 0, deviation 1
     return -torch.min(advantages * ratio, advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)).mean()
 
 
@@ -223,7 +224,7 @@ def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) ->
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Metrics:
     """Several epochs on one batch. The metrics are those of the last minibatch."""
-    parameters, batch_size = list(agent.parameters()), len(batch.obs)
+    batch_size = len(batch.obs)
     for _ in range(args.update_epochs):
         b_inds = torch.randperm(batch_size, device=batch.obs.device)
         for mb_inds in b_inds.tensor_split(min(args.num_minibatches, batch_size)):
@@ -233,10 +234,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
             pg_loss = policy_loss(logratio.exp(), mb.advantages, args)
             newvalue = agent.critic(mb.obs, mb.features).view(-1)
             v_loss = value_loss(newvalue, mb.values, mb.values + mb.advantages, args)
-            optimizer.zero_grad()
-            (pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss).backward()
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
-            optimizer.step()
+            descend(optimizer, pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
         approx_kl = (logratio.expm1() - logratio).mean()
         if args.target_kl is not None and approx_kl > args.target_kl:
             break
@@ -300,10 +298,28 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
+    """One gradient step, in which only this optimiser's parameters get gradients."""
+    parameters = optimizer.param_groups[0]["params"]
+    for parameter in parameters:
+        parameter.grad = None  # what zero_grad does, in a fraction of its time
+    loss.backward(inputs=parameters)
+    if max_grad_norm is not None:
+        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
+    optimizer.step()
+
+
 def finite_array(outputs: Tensor) -> np.ndarray:
-    if not np.isfinite(array := outputs.detach().cpu().numpy()).all():
+    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
+
+
+def finite_reward(raw: Any) -> float:
+    reward = raw.item() if isinstance(raw, np.ndarray) and raw.size == 1 else raw
+    if not isinstance(reward, (float, int, np.generic, Tensor)) or not math.isfinite(reward):
+        raise InputError(f"the reward is {raw}, not a finite number")
+    return float(reward)
 
 
 class Normaliser(nn.Module):
@@ -315,15 +331,16 @@ class Normaliser(nn.Module):
         self.count, self.mean, self.var, self.std = (nn.Buffer(torch.zeros(space.shape or ())) for _ in range(4))
 
     def update(self, obs: np.ndarray) -> None:
-        x = torch.as_tensor(obs, device=self.mean.device).float().view(-1, *self.mean.shape)
+        x = torch.from_numpy(obs.astype(np.float32)).to(self.mean.device).view(-1, *self.mean.shape)
         self.count.add_(1)
         self.mean.lerp_(x.mean(0), 1 / self.count)
-        self.var.lerp_((x - self.mean).square_().mean(0), 1 / self.count)
+        self.var.lerp_(x.sub_(self.mean).square_().mean(0), 1 / self.count)
         self.std.copy_(self.var.sqrt().clamp(min=1))
 
-    def forward(self, obs: np.ndarray) -> Tensor:
-        x = torch.as_tensor(obs, device=(mean := self.mean).device)
-        return x if self.discrete else (x.float() - mean).div_(self.std)
+    def __call__(self, obs: np.ndarray) -> Tensor:
+        if self.discrete:
+            return torch.from_numpy(obs).to(self.mean.device)
+        return torch.from_numpy(obs.astype(np.float32)).to((mean := self.mean).device).sub_(mean).div_(self.std)
 
 
 def initialise(layer: Any, gain: float) -> nn.Module:
@@ -333,7 +350,20 @@ def initialise(layer: Any, gain: float) -> nn.Module:
     return layer
 
 
-def network(space: spaces.Space, args: Args, outputs: int, gain: float, activation: type = nn.Tanh) -> nn.Sequential:
+class Layers(nn.Sequential):
+    def __call__(self, x: Tensor) -> Tensor:
+        """Skips nn.Module's hooks, which take a quarter of a small network's time. nn.Sequential has them."""
+        for layer in self:
+            x = layer.forward(x)
+        return x
+
+
+class ChannelsFirst(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.movedim(-1, 1)
+
+
+def network(space: spaces.Space, args: Args, outputs: int, gain: float, activation: type = nn.Tanh) -> Layers:
     """An MLP on a batch of observations. `gain` scales the first weights of its last layer."""
     shape, sizes = space.shape or (), [*args.hidden_sizes, outputs]
     layers: list[nn.Module] = []
@@ -342,10 +372,9 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
             raise InputError(f"--cnn needs a Box observation with 3 dimensions, not {space}")
         channels, *sides = shape if args.cnn == "chw" else (shape[2], *shape[:2])
         stride = math.ceil(max(sides) / 12)  # boards keep every cell; images shrink to 12 x 12 at most
+        layers += [ChannelsFirst()] if args.cnn == "hwc" else []
         layers += [nn.Conv2d(channels, 16, 2 * stride + 1, stride, padding=stride), nn.ReLU()]
         layers += [nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Flatten()]
-        if args.cnn == "hwc":
-            layers[0].register_forward_pre_hook(lambda _, x: x[0].movedim(-1, 1))
         shape = (16, *(math.ceil(side / stride) for side in sides))
     elif len(shape) > 1:
         layers.append(nn.Flatten())
@@ -357,7 +386,7 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
     for layer in layers:
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
             initialise(layer, gain if layer is layers[-1] else math.sqrt(2))
-    return nn.Sequential(*layers)
+    return Layers(*layers)
 
 
 def bound_metrics(actions: np.ndarray, bounds: np.ndarray) -> Metrics:
@@ -381,6 +410,7 @@ class Observations:
         self.raw_space, self.start = space, space.start if isinstance(space, spaces.Discrete) else None
         self.flatten = self.start is None and not (isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape)
         self.space = spaces.flatten_space(space) if self.flatten else space
+        self.shape, self.dtype = self.space.shape, self.space.dtype
 
     def __call__(self, obs: Any) -> Any:
         if self.keys:
@@ -390,8 +420,8 @@ class Observations:
                 raise InputError(f"the observation {obs} is outside {self.space}")
             return int(obs - self.start)
         # np.array copies, which matters because some envs write every observation into one buffer.
-        obs = np.array(spaces.flatten(self.raw_space, obs) if self.flatten else obs, self.space.dtype)
-        if obs.shape != self.space.shape:
+        obs = np.array(spaces.flatten(self.raw_space, obs) if self.flatten else obs, self.dtype)
+        if obs.shape != self.shape:
             raise InputError(f"the observation has shape {obs.shape}, but its space says {self.space.shape}")
         if obs.dtype.kind == "f" and np.count_nonzero(np.isfinite(obs)) < obs.size:
             raise InputError("the observation holds NaN or infinity")
@@ -402,7 +432,9 @@ def look_up(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     """What a source such as `info:action_mask` holds now, or None."""
     kind, _, name = source.partition(":")
     if kind in ("obs", "info"):
-        place = info if kind == "info" else {str(i): x for i, x in enumerate(obs)} if isinstance(obs, tuple) else obs
+        place = info if kind == "info" else obs
+        if isinstance(place, tuple):
+            place = {str(i): part for i, part in enumerate(place)}
         return place.get(name) if isinstance(place, dict) else None
     try:
         value = env.get_wrapper_attr(name)
@@ -474,7 +506,8 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> Any:
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"cannot make --env-id {env_id}: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
-        if package := sys.modules.get(module.partition(".")[0]):
+        package = sys.modules.get(module.partition(".")[0])
+        if package and isinstance(error, ImportError | gym.error.UnregisteredEnv):
             message += f"\nIt was looked up in {package}, which hides any other module of that name."
         raise InputError(message) from error
 
@@ -483,14 +516,12 @@ class Copy(gym.Wrapper):
     """One copy of the env. It lives in a worker process under --async-envs, so all requests go through `serve`."""
 
     def __init__(self, args: Args, index: int, main_pid: int) -> None:
-        for signum in (signal.SIGINT, signal.SIGTERM) if os.getpid() != main_pid else ():
-            signal.signal(signum, signal.SIG_IGN)  # a signal to the whole process group must leave time to save
         record = args.capture_video and index == 0
         env = make_env(args.env_id, json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if record else {}))
         super().__init__(self.as_gymnasium(env))
         if record:
             self.env = gym.wrappers.RecordVideo(self.env, f"{args.run_dir}/videos", name_prefix=f"{time.time():.0f}")
-        self.args, self.index, self.source = args, index, ""
+        self.args, self.index, self.in_worker, self.source = args, index, os.getpid() != main_pid, ""
 
     @staticmethod
     def as_gymnasium(env: Any) -> gym.Env:
@@ -504,16 +535,22 @@ class Copy(gym.Wrapper):
             return getattr(self, method)(values[self.index])
         except InputError as error:
             return str(error)
+        except Exception as error:  # the env's own: keep the traceback, which its author needs
+            error.add_note(f"This came from env copy {self.index}.")
+            raise
 
     def prepare(self, seed_and_limit: tuple[int, float]) -> None:
         seed, self.max_steps = seed_and_limit
         for seed_with in (random.seed, np.random.seed, self.action_space.seed):  # for envs that ignore reset's seed
             seed_with(seed)
+        if self.in_worker:  # a signal to the whole process group must leave the main process time to save
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     def episode(self, total: float, length: int, info: dict[str, Any]) -> dict[str, Any]:
-        if missing := [key for key in self.args.log_info if key not in info]:
-            raise InputError(f"--log-info {missing[0]} is not in the episode's last info, which has {list(info)}")
-        return {key: info[key] for key in self.args.log_info} | {"return": total, "length": length}
+        if missing := [key for key in self.args.log_info if key not in info]:  # no error: some keys come and go
+            warnings.warn(f"--log-info {missing} is not in an episode's last info, {list(info)}", stacklevel=1)
+        return {key: info.get(key) for key in self.args.log_info} | {"return": total, "length": length}
 
 
 class BoundedCopy(Copy):
@@ -533,8 +570,7 @@ class BoundedCopy(Copy):
         if self.done:
             return self.begin(None)
         obs, reward, terminated, truncated, info = self.env.step(action.reshape(self.action_space.shape or ()).copy())
-        if not math.isfinite(reward := float(np.asarray(reward).item())):
-            raise InputError(f"the reward is {reward}")
+        reward = finite_reward(reward)
         self.total, self.length = self.total + reward, self.length + 1
         if not terminated:  # nothing is learned from a terminal observation or its bounds, so anything goes there
             self.obs, self.bounds = self.observations(obs), self.read_bounds(obs, info)
@@ -555,10 +591,17 @@ class Envs:
         self.args, self.global_step = args, global_step
         makers: list[Any] = [partial(copy_class, args, index, os.getpid()) for index in range(args.num_envs)]
         self.vector = AsyncVectorEnv(makers, shared_memory=False) if args.async_envs else SyncVectorEnv(makers)
-        stack.callback(self.vector.close)
+        stack.push(self.close)
         self.restart([args.seed, global_step, 0])  # so a resumed run gets new seeds
         self.source, self.action_space = self.vector.call("source")[0], self.vector.single_action_space
         self.obs_space = Observations(self.vector.single_observation_space, self.source).space
+
+    def close(self, error_type: Any = None, *_: Any) -> None:
+        if isinstance(self.vector, AsyncVectorEnv) and error_type not in (None, InputError, SystemExit):
+            for process in self.vector.processes:  # an exchange may be half done, and a polite close would hang
+                process.kill()
+            self.vector.closed = True
+        self.vector.close()
 
     def call(self, method: str, values: Any) -> tuple[Any, ...]:
         answers = self.vector.call("serve", method, values)
@@ -610,7 +653,9 @@ def evaluate(envs: Envs, policy: Callable[[Row], np.ndarray], name: str = "eval"
 def check_args(args: Args) -> None:
     for field in fields(args):
         flag, value = "--" + field.name.replace("_", "-"), getattr(args, field.name)
-        low = int(field.type == "int" and field.name not in ("seed", "eval_episodes", "learning_starts"))
+        if isinstance(value, np.generic):
+            raise InputError(f"{flag} is a NumPy scalar, which a checkpoint cannot hold: pass value.item()")
+        low = int(field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts"))
         high = 1 if field.name in ("gamma", "gae_lambda", "tau", "start_e", "end_e") else math.inf
         if isinstance(value, int | float) and not low <= value <= high:
             raise InputError(f"{flag} must be from {low} to {high}, not {value}")
@@ -669,7 +714,7 @@ class Run:
             if args.env_id != (stored_id := self.saved["args"]["env_id"]):
                 raise InputError(f"{self.dir} was trained with --env-id {stored_id}, not {args.env_id}")
             args = replace(args, **{flag: self.saved["args"][flag] for flag in NETWORK_FLAGS})
-        elif self.dir.is_file() or any((self.dir / name).exists() for name in taken):
+        elif any((self.dir / name).exists() for name in taken):
             raise InputError(f"{self.dir} is taken: choose another --run-dir, or --resume if it holds a checkpoint")
         elif args.resume:
             print(f"no checkpoint in {self.dir} yet: starting from the beginning")
@@ -682,14 +727,28 @@ class Run:
         print(f"{args.env_id}: legal actions from {self.envs.source}")
 
     def restore(self, **parts: Any) -> None:
-        """Load `parts` from the checkpoint if there is one, and only then, with all accepted, open the logs."""
-        self.parts, args, step, enter = parts, self.args, self.envs.global_step, self.stack.enter_context
+        """Load `parts` from the checkpoint if there is one, and only then, with all accepted, write to the folder."""
+        self.parts = parts
         for name, state in self.saved.pop("state").items():
-            if name == "agent" or not args.eval_only:
+            if name == "agent" or not self.args.eval_only:
                 load_state(parts[name], state)
-        if args.eval_only:
+        if self.args.eval_only:
             return
-        self.dir.mkdir(parents=True, exist_ok=True)
+        self.open_logs()
+        self.signum, self.handlers = 0, self.stack.enter_context(ExitStack())
+        if threading.current_thread() is threading.main_thread():
+            for signum in (signal.SIGINT, signal.SIGTERM):
+                old_handler = signal.signal(signum, self.on_signal)
+                self.handlers.callback(signal.signal, signum, old_handler)
+        self.logged_at = self.saved_at = self.printed_at = time.monotonic()
+
+    def open_logs(self) -> None:
+        args, step, enter = self.args, self.envs.global_step, self.stack.enter_context
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            (path := self.dir / "episodes.csv").touch(exist_ok=args.resume)  # of two runs started together, one wins
+        except OSError as error:
+            raise InputError(f"{self.dir} is taken or cannot be written: choose another --run-dir ({error})") from error
         if args.track:
             import wandb
 
@@ -697,7 +756,7 @@ class Run:
                 entity=args.wandb_entity,
                 project=args.wandb_project_name,
                 id=self.saved["wandb_id"],
-                name=self.name,
+                name=None if self.saved["wandb_id"] else self.name,
                 config=asdict(args),
                 resume="allow",
                 sync_tensorboard=True,
@@ -708,17 +767,15 @@ class Run:
         self.writer = enter(SummaryWriter(self.dir, purge_step=step + 1 if args.resume else None))
         table = "".join(f"|{key}|{value}|\n" for key, value in asdict(args).items())
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{table}", step)
-        self.rewind_episodes(path := self.dir / "episodes.csv")
-        self.episodes = csv.DictWriter(enter(path.open("a", 1, newline="")), self.columns, extrasaction="ignore")
+        self.rewind_episodes(path)
+        self.episodes = csv.DictWriter(
+            enter(path.open("a", 1, "utf-8", newline="")), self.columns, extrasaction="ignore"
+        )
         self.bar = enter(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         self.recent: deque[float] = deque(maxlen=100)
-        self.signum, self.handlers = 0, enter(ExitStack())
-        for signum in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            self.handlers.callback(signal.signal, signum, signal.signal(signum, self.on_signal))
-        self.logged_at = self.saved_at = self.printed_at = time.monotonic()
 
     def rewind_episodes(self, path: Path) -> None:
-        old, new = csv.DictReader(io.StringIO(path.read_text() if path.exists() else "")), io.StringIO()
+        old, new = csv.DictReader(io.StringIO(path.read_text("utf-8"))), io.StringIO()
         self.columns = list(dict.fromkeys(["step", "return", "length", *(old.fieldnames or ()), *self.args.log_info]))
         writer = csv.DictWriter(new, self.columns)
         writer.writeheader()
@@ -744,7 +801,8 @@ class Run:
             self.bar.close()
             self.handlers.close()
         if stop and self.signum:
-            print(f"stopped at step {self.envs.global_step}; --resume --run-dir {self.dir} goes on from its checkpoint")
+            advice = f"go on with --resume --run-dir {self.dir}" if self.args.save_model else "no model was saved"
+            print(f"stopped at step {self.envs.global_step}; {advice}")
             raise SystemExit(128 + self.signum)
         return not stop
 
@@ -753,8 +811,8 @@ class Run:
         self.saved.update(global_step=step, seconds=self.saved["seconds"] + now - self.logged_at)
         self.logged_at, self.envs.episodes, sps = now, [], step / self.saved["seconds"]
         self.episodes.writerows(episodes)
-        for key in ("return", "length") if episodes else ():
-            self.writer.add_scalar(f"charts/episodic_{key}", np.mean([episode[key] for episode in episodes]), step)
+        if episodes:
+            metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
             self.writer.add_scalar(tag, value, step)
         self.recent.extend(episode["return"] for episode in episodes)
@@ -766,16 +824,19 @@ class Run:
             self.printed_at = now
 
     def finish(self, evaluation: dict[str, Any]) -> dict[str, Any]:
-        step = self.saved["global_step"]
-        result = {"global_step": step, "sps": step / self.saved["seconds"], **evaluation, "run_dir": str(self.dir)}
+        step, seconds = self.saved["global_step"], self.saved["seconds"]
+        result = {"global_step": step, "sps": step / seconds if step else 0.0, **evaluation, "run_dir": str(self.dir)}
         path = self.dir / ("eval.json" if self.args.eval_only else "result.json")
         write_atomically(path, lambda file: file.write(json.dumps(result, indent=2).encode()))
-        self.envs.vector.close()  # which finishes the last video
-        if not self.args.eval_only:
-            for key, value in evaluation.items() if self.args.eval_episodes else ():
+        self.envs.close()  # which finishes the last video
+        if self.args.eval_episodes and not self.args.eval_only:
+            for key, value in evaluation.items():
                 self.writer.add_scalar(key.replace("eval_", "eval/"), value, step)
-            for video in sorted(self.dir.glob("videos/*.mp4"), key=os.path.getmtime) if self.args.track else ():
-                self.wandb.log({"videos": importlib.import_module("wandb").Video(str(video), format="mp4")})
+        if self.args.track and not self.args.eval_only:
+            from wandb import Video
+
+            for video in sorted(self.dir.glob("videos/*.mp4"), key=os.path.getmtime):
+                self.wandb.log({"videos": Video(str(video), format="mp4")})
         for key, value in result.items():
             print(f"{key}: {round(value, 3) if isinstance(value, float) else value}")
         return result
@@ -783,7 +844,8 @@ class Run:
 
 def load_agent(run_dir: str | Path, env: gym.Env) -> tuple[Agent, Observations, Args]:
     checkpoint = read_checkpoint(run_dir)
-    args, observations = Args(**checkpoint["args"]), Observations(env.observation_space, checkpoint["source"])
+    args = Args(**{name: value for name, value in checkpoint["args"].items() if hasattr(Args, name)})
+    observations = Observations(env.observation_space, checkpoint["source"])
     agent = Agent(observations.space, env.action_space, args)
     load_state(agent, checkpoint["state"]["agent"])
     return agent, observations, args

@@ -185,6 +185,7 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(script, tmp_path, monkeyp
         ({"num_envs": 0}, "--num-envs must be from 1"),
         ({"gamma": 1.5}, "--gamma must be from 0 to 1"),
         ({"learning_rate": float("nan")}, "--learning-rate must be"),
+        ({"learning_rate": np.float64(0.1)}, "--learning-rate is a NumPy scalar"),
         ({"hidden_sizes": ()}, "--hidden-sizes"),
         ({"cnn": "chw"}, "--cnn needs a Box observation with 3 dimensions"),
         ({"eval_only": True}, "there is no .*checkpoint.pt"),
@@ -196,9 +197,28 @@ def test_wrong_input_is_named_before_anything_is_written(script, flags, message,
     assert not (tmp_path / "run").exists()
 
 
-def test_a_misspelt_info_key_lists_the_real_ones(script, tmp_path):
-    with pytest.raises(script.module.InputError, match=r"--log-info stepz .* \['left', 'steps'\]"):
+def test_a_missing_info_key_warns_and_leaves_its_cell_empty(script, tmp_path):
+    with pytest.warns(UserWarning, match=r"--log-info \['stepz'\] .* \['left', 'steps'\]"):
         script.train(tmp_path, log_info=("stepz",))
+    assert {row["stepz"] for row in episodes(tmp_path)} == {""}
+
+
+def test_a_folder_that_is_claimed_meanwhile_or_unwritable_is_refused(script, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(script.module.InputError, match="cannot be written"):
+        script.train(tmp_path / "file" / "run")
+    monkeypatch.setattr(torch, "manual_seed", lambda seed: (tmp_path / "episodes.csv").write_text("the other run's"))
+    with pytest.raises(script.module.InputError, match="is taken"):
+        script.train(tmp_path)
+    assert (tmp_path / "episodes.csv").read_text() == "the other run's"
+
+
+def test_a_checkpoint_still_loads_after_a_user_removes_a_flag(script, tmp_path):
+    script.train(tmp_path)
+    saved = checkpoint(tmp_path)
+    saved["args"]["removed_since"] = 1
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    assert callable(script.module.load(tmp_path, script.make()))
 
 
 @pytest.mark.parametrize("async_envs", [False, True])

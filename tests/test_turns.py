@@ -41,7 +41,7 @@ def test_dqn_links_each_decision_to_the_same_players_next_row(game, truncate, tm
     turns, expected = GAMES[game]
     adds = spy(monkeypatch, DQN.module.ReplayBuffer, "add")
     play(DQN, tmp_path, turns, {"truncate": truncate}, num_envs=1)
-    obs, _, rewards, next_obs, _, terminated = (np.concatenate(x).tolist() for x in zip(*(a[1:] for a, _ in adds)))
+    obs, next_obs, _, rewards, _, terminated = (np.concatenate(x).tolist() for x in zip(*(a[1:] for a, _ in adds)))
     # A terminal observation is never read, so None stands for it.
     stored = [(tuple(o), r, None if end else tuple(n)) for o, r, n, end in zip(obs, rewards, next_obs, terminated)]
     wanted = [
@@ -63,7 +63,7 @@ def test_ppo_credits_every_reward_once_wherever_a_rollout_ends(game, truncate, n
         agent.critic.weight.data = torch.tensor([[100, 1000.0]])
 
     monkeypatch.setattr(module.Agent, "__init__", known_critic)
-    monkeypatch.setattr(module.Normaliser, "forward", lambda self, obs: torch.tensor(obs).float())
+    monkeypatch.setattr(module.Normaliser, "__call__", lambda self, obs: torch.tensor(obs).float())
     updates = spy(monkeypatch, module, "update")
     flags = {"num_envs": 1, "num_steps": num_steps, "gamma": 0.5, "gae_lambda": 0.0, "learning_rate": 0.0}
     play(SELFPLAY, tmp_path, turns, {"truncate": truncate}, **flags)

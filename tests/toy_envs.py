@@ -1,5 +1,7 @@
 """Tiny envs that each expose one kind of fault. All of them raise on a forbidden action."""
 
+import multiprocessing
+import os
 import threading
 
 import gymnasium as gym
@@ -82,6 +84,8 @@ class Toy(gym.Env):
         assert self.action_space.contains(action), f"{action!r} is outside {self.action_space}"
         assert self.allows(action), f"forbidden action {action}"
         self.steps, self.left = self.steps + 1, self.left - 1
+        if self.broken("crash") and multiprocessing.current_process().name.endswith("-1"):  # the second worker
+            os._exit(1)
         obs, info = self.show()
         reward = np.nan if self.broken("nan_reward") else float(np.sum(action)) / 10
         return obs, reward, self.terminates and not self.left, not self.terminates and not self.left, info

@@ -1,0 +1,190 @@
+"""Every learning result in the docs: trains with the ordinary command lines, then judges the saved policy.
+
+    python -m benchmark.learning --only ppo-taxi dqn-taxi
+    python -m benchmark.learning --table
+
+Results go into benchmark/results/learning.csv, one row per case and seed, replacing that row's earlier value.
+"""
+
+import csv
+import importlib
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import tyro
+
+from benchmark import judges, spiel
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmark/results/learning.csv"
+
+
+class Trained(NamedTuple):
+    policy: Any
+    env: Any
+    args: dict[str, Any]
+    result: dict[str, Any]
+
+
+def maze_versus_optimum(run: Trained) -> tuple[float, float]:
+    return judges.maze_return(run.policy, run.env), run.env.unwrapped.optimal_return()
+
+
+def harvest_versus_script(run: Trained) -> tuple[float, float]:
+    return run.result["eval_return_mean"], judges.harvest_scripted_return(run.env)
+
+
+def knapsack_versus_random(run: Trained) -> tuple[float, float]:
+    """Every instance draws its own items, so random play is averaged over new instances."""
+    returns = [judges.masked_random_return(gym.make(run.args["env_id"]), seed) for seed in range(1000)]
+    return run.result["eval_return_mean"], float(np.mean(returns))
+
+
+def consumption_versus_constant(run: Trained) -> tuple[float, float]:
+    gamma = run.args["gamma"]
+    return judges.consumption_error(run.policy, run.env, gamma), judges.best_constant_share_error(run.env, gamma)
+
+
+# Each gives the score, and what to compare it with if that has to be computed.
+JUDGES: dict[str, Callable[[Trained], tuple[float, float | None]]] = {
+    "evaluation return": lambda run: (run.result["eval_return_mean"], None),
+    "win rate against random": lambda run: (run.result["eval_win_rate"], None),
+    "exact Taxi return": lambda run: (judges.taxi_return(run.policy), None),
+    "lines lost": lambda run: (sum(judges.tictactoe_losses(run.policy)), None),
+    "exploitability": lambda run: (spiel.exploitability(run.env.game.get_type().short_name, run.policy.probs), None),
+    "exact maze return (optimum)": maze_versus_optimum,
+    "evaluation return (scripted)": harvest_versus_script,
+    "evaluation return (masked random)": knapsack_versus_random,
+    "consumption error (best constant share)": consumption_versus_constant,
+}
+EVAL, WINS, TAXI, LOST, EXPLOIT, MAZE, HARVEST, KNAPSACK, SAVINGS = JUDGES
+
+SELFPLAY, LSTM, BETA = (f"extras/ppo_{name}.py" for name in ("selfplay_mask", "lstm_mask", "bounded"))
+SB3 = "ppo_mask.py --env-id sb3_contrib.common.envs:InvalidActionEnv"
+MINING = "--env-id envs:MicrortsMining10x10-v0 --total-timesteps 200000 --eval-episodes 16"
+TICTACTOE, CONNECT_FOUR = "--env-id classic/tictactoe-v3", "--env-id classic/connect_four-v3 --eval-episodes 500"
+CARDS, FOUR = "--env-id envs:CardsAEC-v0 --eval-episodes 500", """--env-kwargs '{"num_players": 4}'"""
+POKER = "--total-timesteps 400000 --num-envs 64 --num-steps 16 --ent-coef 0.2 --clip-coef 0.05 --gae-lambda 1"
+WAGE, CUE, TWO = (
+    """--env-kwargs '{"wage": 0.2}'""",
+    "--env-id benchmark.tasks:Cue",
+    "--env-id benchmark.tasks:TwoIntervals",
+)
+CASES = {
+    "ppo-maze": ("ppo_mask.py", MAZE),
+    "ppo-taxi": ("ppo_mask.py --env-id Taxi-v4 --total-timesteps 500000", TAXI),
+    "ppo-sb3-discrete": (f"""{SB3}Discrete --env-kwargs '{{"dim": 20, "n_invalid_actions": 10}}'""", EVAL),
+    "ppo-sb3-multidiscrete": (
+        f"""{SB3}MultiDiscrete --env-kwargs '{{"dims": [2, 3], "n_invalid_actions": 2}}'""",
+        EVAL,
+    ),
+    "ppo-sb3-multibinary": (f"""{SB3}MultiBinary --env-kwargs '{{"dims": 5, "n_invalid_actions": 3}}'""", EVAL),
+    "ppo-knapsack": ("ppo_mask.py --env-id or_gymnasium:Knapsack-v0 --end-on-empty-mask", KNAPSACK),
+    "ppo-microrts": (f"ppo_mask.py {MINING}", EVAL),
+    "full-harvest": ("ppo_full_mask.py", HARVEST),
+    "full-harvest-partial": ("ppo_full_mask.py --masking partial", HARVEST),
+    "full-microrts": (f"ppo_full_mask.py {MINING}", EVAL),
+    "dqn-maze": ("dqn_mask.py", MAZE),
+    "dqn-taxi": ("dqn_mask.py --env-id Taxi-v4 --total-timesteps 300000", TAXI),
+    "dqn-tictactoe": (f"dqn_mask.py {TICTACTOE} --total-timesteps 400000 --end-e 0.3", LOST),
+    "dqn-connect-four": (f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 400000 --end-e 0.2", WINS),
+    "dqn-cards-2": (f"dqn_mask.py {CARDS}", WINS),
+    "dqn-cards-4": (f"dqn_mask.py {CARDS} {FOUR}", WINS),
+    "selfplay-tictactoe": (
+        f"{SELFPLAY} {TICTACTOE} --total-timesteps 600000 --hidden-sizes 128 128 --ent-coef 0.4",
+        LOST,
+    ),
+    "selfplay-connect-four": (
+        f"{SELFPLAY} {CONNECT_FOUR} --total-timesteps 400000 --hidden-sizes 128 128 --ent-coef 0.2",
+        WINS,
+    ),
+    "selfplay-cards-2": (f"{SELFPLAY} {CARDS}", WINS),
+    "selfplay-cards-4": (f"{SELFPLAY} {CARDS} {FOUR}", WINS),
+    "selfplay-kuhn": (f"{SELFPLAY} --env-id benchmark.spiel:kuhn {POKER}", EXPLOIT),
+    "selfplay-leduc": (f"{SELFPLAY} --env-id benchmark.spiel:leduc {POKER}", EXPLOIT),
+    "ddpg-savings": ("ddpg_bounded.py", SAVINGS),
+    "ddpg-wage": (f"ddpg_bounded.py {WAGE}", SAVINGS),
+    "ddpg-two-intervals": (f"ddpg_bounded.py {TWO} --total-timesteps 15000", EVAL),
+    "ddpg-pendulum": ("ddpg_bounded.py --env-id Pendulum-v1 --bounds-source none", EVAL),
+    "beta-savings": (BETA, SAVINGS),
+    "beta-wage": (f"{BETA} {WAGE}", SAVINGS),
+    "beta-two-intervals": (f"{BETA} {TWO} --total-timesteps 75000", EVAL),
+    "lstm-cue": (f"{LSTM} {CUE} --eval-episodes 1000", EVAL),
+    "lstm-cue-no-memory": (f"ppo_mask.py {CUE} --eval-episodes 1000", EVAL),
+    "lstm-maze": (f"{LSTM} --eval-sample --eval-episodes 500", EVAL),
+    "lstm-maze-no-memory": ("ppo_mask.py --env-id envs:MazeLocal-v0 --eval-sample --eval-episodes 500", EVAL),
+}
+
+
+def run_case(case: str, seed: int) -> dict[str, str]:
+    command, measure = CASES[case]
+    module = importlib.import_module(command.split(".py")[0].replace("/", "."))
+    with tempfile.TemporaryDirectory() as run_dir:
+        words = [sys.executable, *shlex.split(command), "--seed", str(seed), "--run-dir", run_dir]
+        start = time.perf_counter()
+        subprocess.run(words, cwd=ROOT, check=True, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+        args, result = module.read_checkpoint(run_dir)["args"], json.loads(Path(run_dir, "result.json").read_text())
+        env = module.make_env(args["env_id"], json.loads(args["env_kwargs"]))
+        score, yardstick = JUDGES[measure](Trained(module.load(run_dir, env), env, args, result))
+    figures = {"score": f"{score:.5g}", "yardstick": "" if yardstick is None else f"{yardstick:.4g}"}
+    return {
+        "case": case,
+        "seed": str(seed),
+        **figures,
+        "seconds": f"{seconds:.0f}",
+        "measure": measure,
+        "command": command,
+    }
+
+
+def print_table(rows: list[dict[str, str]], cases: tuple[str, ...]) -> None:
+    print("| Case | `python ...` | Measure | By seed | Slowest, s |\n|---|---|---|---|---|")
+    for case in cases:
+        if runs := [row for row in rows if row["case"] == case]:
+            scores = ", ".join(f"{round(float(row['score']), 3):g}" for row in runs)
+            scores += f" ({round(float(runs[0]['yardstick']), 3):g})" if runs[0]["yardstick"] else ""
+            seconds = max(int(row["seconds"]) for row in runs)
+            print(f"| {case} | `{runs[0]['command']}` | {runs[0]['measure']} | {scores} | {seconds} |")
+
+
+def main(
+    only: tuple[str, ...] = tuple(CASES), seeds: tuple[int, ...] = (1, 2, 3), jobs: int = 2, table: bool = False
+) -> None:
+    """--table prints the stored results and trains nothing."""
+    if unknown := set(only) - set(CASES):
+        sys.exit(f"error: no case {sorted(unknown)}; there are {list(CASES)}")
+    stored = csv.DictReader(RESULTS.read_text().splitlines() if RESULTS.exists() else [])
+    rows, failed = {(row["case"], row["seed"]): row for row in stored}, False
+    with ThreadPoolExecutor(jobs) as pool:
+        for job in as_completed(
+            [] if table else [pool.submit(run_case, case, seed) for case in only for seed in seeds]
+        ):
+            try:
+                row = job.result()
+            except subprocess.CalledProcessError as error:
+                print(f"failed: {shlex.join(error.cmd)}\n{error.stderr}", file=sys.stderr)
+                failed = True
+                continue
+            print(*list(row.values())[:5], flush=True)
+            rows[row["case"], row["seed"]] = row
+            with RESULTS.open("w", newline="") as file:
+                writer = csv.DictWriter(file, list(row), lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(rows[key] for key in sorted(rows))
+    print_table([rows[key] for key in sorted(rows)], only)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
