@@ -82,10 +82,10 @@ class Args:
     anneal_lr: bool = True  # lower the step size linearly to zero
     buffer_size: int = 200_000  # transitions in the replay buffer
     gamma: float = 0.95  # discount factor
-    tau: float = 0.05  # how far the target networks move towards the online ones at each actor update
+    tau: float = 0.1  # how far the target networks move towards the online ones at each actor update
     batch_size: int = 256  # transitions per update
-    exploration_noise: float = 0.2  # standard deviation of the noise, in half-widths of the bounds
-    learning_starts: int = 2_000  # decisions of uniform random play before the first update
+    exploration_noise: float = 0.1  # standard deviation of the noise, in half-widths of the bounds
+    learning_starts: int = 1_000  # decisions of uniform random play before the first update
     train_frequency: int = 4  # decisions per critic update
     policy_frequency: int = 2  # critic updates per actor update
     saturation_coef: float = 1e-4  # weight of the penalty that keeps the actor's sigmoid from saturating for good

@@ -81,10 +81,10 @@ class Args:
     masking: Literal["on", "naive", "off"] = "on"  # ablations: naive masks sampling but not the loss, off neither
 
     total_timesteps: int = 100_000  # decisions to train on
-    learning_rate: float = 3e-3  # Adam's step size
+    learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to zero
     num_steps: int = 64  # steps of each env copy per rollout
-    gamma: float = 0.99  # discount factor
+    gamma: float = 0.98  # discount factor
     gae_lambda: float = 0.95  # lambda of generalised advantage estimation
     num_minibatches: int = 4  # minibatches per epoch
     update_epochs: int = 4  # passes over each rollout

@@ -97,7 +97,7 @@ CASES = {
     "dqn-maze": ("dqn_mask.py", MAZE),
     "dqn-taxi": ("dqn_mask.py --env-id Taxi-v4 --total-timesteps 300000", TAXI),
     "dqn-tictactoe": (f"dqn_mask.py {TICTACTOE} --total-timesteps 400000 --end-e 0.3", LOST),
-    "dqn-connect-four": (f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 400000 --end-e 0.2", WINS),
+    "dqn-connect-four": (f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 300000 --end-e 0.2", WINS),
     "dqn-cards-2": (f"dqn_mask.py {CARDS}", WINS),
     "dqn-cards-4": (f"dqn_mask.py {CARDS} {FOUR}", WINS),
     "selfplay-tictactoe": (
@@ -105,7 +105,7 @@ CASES = {
         LOST,
     ),
     "selfplay-connect-four": (
-        f"{SELFPLAY} {CONNECT_FOUR} --total-timesteps 400000 --hidden-sizes 128 128 --ent-coef 0.2",
+        f"{SELFPLAY} {CONNECT_FOUR} --total-timesteps 300000 --hidden-sizes 128 128 --ent-coef 0.2",
         WINS,
     ),
     "selfplay-cards-2": (f"{SELFPLAY} {CARDS}", WINS),

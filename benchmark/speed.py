@@ -109,7 +109,7 @@ def run_peer(script: str, env: dict[str, Any], steps: int) -> dict[str, float]:
         if script == "dqn_mask":
             model = DQN(**common, target_update_interval=ours["target_network_frequency"])
         else:
-            model = DDPG(**common, action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.2)))
+            model = DDPG(**common, action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)))
     return measure(model.learn, steps)
 
 
