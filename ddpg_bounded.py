@@ -201,27 +201,26 @@ class ReplayBuffer:
 class Transitions(NamedTuple):
     obs: Tensor  # (batch_size, *obs_shape), normalised
     features: Tensor  # (batch_size, 2 * action_size), of the bounds
-    units: Tensor  # (batch_size, action_size)
     next_obs: Tensor
     next_features: Tensor
+    units: Tensor  # (batch_size, action_size)
     rewards: Tensor  # (batch_size,)
     terminated: Tensor  # (batch_size,). A time limit is not an ending, so `done` is not stored.
 
 
 def to_transitions(agent: Agent, data: list[np.ndarray], device: torch.device) -> Transitions:
-    obs, bounds, units, next_obs, next_bounds, rewards, terminated = data
-    units_, rewards_, terminated_ = (torch.as_tensor(column, device=device) for column in (units, rewards, terminated))
-    now, then = ((agent.normalise(o), bound_features(b, device)) for o, b in ((obs, bounds), (next_obs, next_bounds)))
-    return Transitions(*now, units_, *then, rewards_, terminated_)
+    obs, bounds, next_obs, next_bounds, *rest = data
+    state = agent.normalise(obs), bound_features(bounds, device)
+    next_state = agent.normalise(next_obs), bound_features(next_bounds, device)
+    return Transitions(*state, *next_state, *(torch.from_numpy(column).to(device) for column in rest))
 
 
 def critic_loss(agent: Agent, target: Agent, data: Transitions, gamma: float) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         # BOUNDS: a unit action valued beside the next state's bounds, so the target action lies inside those.
         next_units = target.actor(data.next_obs, data.next_features).sigmoid()
-        next_q_value = data.rewards + gamma * ~data.terminated * target.q_value(
-            data.next_obs, data.next_features, next_units
-        )
+        next_q = target.q_value(data.next_obs, data.next_features, next_units)
+        next_q_value = data.rewards + gamma * ~data.terminated * next_q
     qf1_values = agent.q_value(data.obs, data.features, data.units)
     return nn.functional.mse_loss(qf1_values, next_q_value), qf1_values.detach().mean()
 
@@ -256,7 +255,8 @@ def train(args: Args) -> dict[str, Any]:
             lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
             q_optimizer.param_groups[0]["lr"] = actor_optimizer.param_groups[0]["lr"] = lrnow
 
-            played, metrics, log_at = [], {}, min(envs.global_step + LOG_STEPS, args.total_timesteps)
+            metrics: Metrics = {}
+            played, log_at = [], min(envs.global_step + LOG_STEPS, args.total_timesteps)
             while (before := envs.global_step) < log_at:
                 row = envs.row
                 if before < args.learning_starts:  # BOUNDS: uniform between this state's bounds, not over the Box
@@ -264,17 +264,16 @@ def train(args: Args) -> dict[str, Any]:
                 else:
                     unit = explore(agent.choose(row.obs, row.bounds), args.exploration_noise, envs.rng)
                 new = envs.step(action := agent.to_action(unit, row.bounds))
-                columns = row.obs, row.bounds, unit, new.obs, new.bounds, new.reward.astype("f"), new.terminated
+                columns = row.obs, row.bounds, new.obs, new.bounds, unit, new.reward.astype("f"), new.terminated
                 rb.add(*(column[~row.done] for column in columns))
                 played.append((row.obs, row.bounds, action, row.done))
                 # One pass per decision, so that the frequencies mean the same for any --num-envs.
                 for step in range(max(before, args.learning_starts) + 1, envs.global_step + 1):
                     if step % args.train_frequency == 0:
                         data = to_transitions(agent, rb.sample(args.batch_size, envs.rng), run.device)
-                        metrics["losses/qf1_loss"], metrics["losses/qf1_values"] = critic_loss(
-                            agent, target, data, args.gamma
-                        )
-                        descend(q_optimizer, metrics["losses/qf1_loss"])
+                        qf1_loss, qf1_values = critic_loss(agent, target, data, args.gamma)
+                        descend(q_optimizer, qf1_loss)
+                        metrics |= {"losses/qf1_loss": qf1_loss, "losses/qf1_values": qf1_values}
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         metrics["losses/actor_loss"] = actor_loss(agent, data, args.saturation_coef)
                         descend(actor_optimizer, metrics["losses/actor_loss"])
@@ -358,7 +357,7 @@ def initialise(layer: Any, gain: float) -> nn.Module:
 
 class Layers(nn.Sequential):
     def __call__(self, x: Tensor) -> Tensor:
-        """Skips nn.Module's hooks, which take a quarter of a small network's time. nn.Sequential has them."""
+        """Skips nn.Module's hooks, which slow a small network down. Use nn.Sequential if you need them."""
         for layer in self:
             x = layer.forward(x)
         return x

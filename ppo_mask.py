@@ -336,7 +336,7 @@ def initialise(layer: Any, gain: float) -> nn.Module:
 
 class Layers(nn.Sequential):
     def __call__(self, x: Tensor) -> Tensor:
-        """Skips nn.Module's hooks, which take a quarter of a small network's time. nn.Sequential has them."""
+        """Skips nn.Module's hooks, which slow a small network down. Use nn.Sequential if you need them."""
         for layer in self:
             x = layer.forward(x)
         return x

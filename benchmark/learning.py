@@ -96,8 +96,11 @@ CASES = {
     "full-microrts": (f"ppo_full_mask.py {MINING}", EVAL),
     "dqn-maze": ("dqn_mask.py", MAZE),
     "dqn-taxi": ("dqn_mask.py --env-id Taxi-v4 --total-timesteps 300000", TAXI),
-    "dqn-tictactoe": (f"dqn_mask.py {TICTACTOE} --total-timesteps 400000 --end-e 0.3", LOST),
-    "dqn-connect-four": (f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 300000 --end-e 0.2", WINS),
+    "dqn-tictactoe": (f"dqn_mask.py {TICTACTOE} --total-timesteps 400000 --end-e 0.3 --gamma 0.99", LOST),
+    "dqn-connect-four": (
+        f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 700000 --end-e 0.5 --learning-rate 0.001",
+        WINS,
+    ),
     "dqn-cards-2": (f"dqn_mask.py {CARDS}", WINS),
     "dqn-cards-4": (f"dqn_mask.py {CARDS} {FOUR}", WINS),
     "selfplay-tictactoe": (
@@ -105,7 +108,7 @@ CASES = {
         LOST,
     ),
     "selfplay-connect-four": (
-        f"{SELFPLAY} {CONNECT_FOUR} --total-timesteps 300000 --hidden-sizes 128 128 --ent-coef 0.2",
+        f"{SELFPLAY} {CONNECT_FOUR} --total-timesteps 600000 --hidden-sizes 128 128 --ent-coef 0.3 --gamma 0.95",
         WINS,
     ),
     "selfplay-cards-2": (f"{SELFPLAY} {CARDS}", WINS),

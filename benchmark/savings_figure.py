@@ -31,7 +31,7 @@ def learn(script: Any, wage: float, flags: dict[str, Any]) -> tuple[np.ndarray, 
     shares = np.array([policy(env.observe(wealth), 0, wealth).item() / wealth for wealth in WEALTH])
     if "replay" not in state:
         return shares, None
-    _, bounds, units, *_ = (column.numpy() for column in state["replay"]["columns"])
+    _, bounds, _, _, units, *_ = (column.numpy() for column in state["replay"]["columns"])
     return shares, agent.to_action(units, bounds)[:, 0] / bounds[:, 1, 0]
 
 

@@ -358,7 +358,7 @@ def initialise(layer: Any, gain: float) -> nn.Module:
 
 class Layers(nn.Sequential):
     def __call__(self, x: Tensor) -> Tensor:
-        """Skips nn.Module's hooks, which take a quarter of a small network's time. nn.Sequential has them."""
+        """Skips nn.Module's hooks, which slow a small network down. Use nn.Sequential if you need them."""
         for layer in self:
             x = layer.forward(x)
         return x
@@ -594,10 +594,8 @@ class Turns(gym.Env):
 
     def __init__(self, game: pettingzoo.AECEnv) -> None:
         self.game, self.seats = game, list(game.possible_agents)
-        self.observation_space, self.action_space = (
-            game.observation_space(self.seats[0]),
-            game.action_space(self.seats[0]),
-        )
+        self.observation_space = game.observation_space(self.seats[0])
+        self.action_space = game.action_space(self.seats[0])
         for seat in self.seats:
             if (game.observation_space(seat), game.action_space(seat)) != (self.observation_space, self.action_space):
                 raise InputError(f"one network plays every seat, but the spaces of {self.seats[0]} and {seat} differ")
@@ -605,7 +603,7 @@ class Turns(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.game.reset(seed=seed)
-        self.playing: set[int] = set()
+        self.playing: set[int] = set()  # those whose last decision awaits its outcome
         obs, *_, info = self.turn()
         return obs, info
 
@@ -618,7 +616,7 @@ class Turns(gym.Env):
             raise InputError("a player left env.agents before its last turn, so its last reward would be lost")
         obs, reward, terminated, truncated, info = self.game.last()
         self.player = self.seats.index(self.game.agent_selection)
-        (self.playing.discard if terminated or truncated else self.playing.add)(self.player)
+        self.playing = self.playing - {self.player} if terminated or truncated else self.playing | {self.player}
         self.over = len(agents) == 1 and not self.playing
         return obs, reward, terminated, truncated, info
 

@@ -68,7 +68,7 @@ def test_the_target_action_lies_inside_the_next_states_bounds(tmp_path, monkeypa
     DDPG.train(tmp_path, learning_rate=0.05)
     targets = [args for args, value in values if not value.requires_grad]
     assert len(targets) == len(batches) > 0
-    for ((_, (_, bounds, _, _, next_bounds, *_), _), _), (_, _, features, unit) in zip(batches, targets):
+    for ((_, (_, bounds, _, next_bounds, *_), _), _), (_, _, features, unit) in zip(batches, targets):
         seen = (features.sign() * features.abs().expm1()).view(-1, 2, 2).numpy()
         assert seen == pytest.approx(next_bounds, rel=1e-5) and seen != pytest.approx(bounds, rel=1e-5)
         assert ((unit >= 0) & (unit <= 1)).all()
