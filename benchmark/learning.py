@@ -98,7 +98,7 @@ CASES = {
     "dqn-taxi": ("dqn_mask.py --env-id Taxi-v4 --total-timesteps 300000", TAXI),
     "dqn-tictactoe": (f"dqn_mask.py {TICTACTOE} --total-timesteps 400000 --end-e 0.3 --gamma 0.99", LOST),
     "dqn-connect-four": (
-        f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 700000 --end-e 0.5 --learning-rate 0.001",
+        f"dqn_mask.py {CONNECT_FOUR} --total-timesteps 1000000 --end-e 0.5 --learning-rate 0.001",
         WINS,
     ),
     "dqn-cards-2": (f"dqn_mask.py {CARDS}", WINS),

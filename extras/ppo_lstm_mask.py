@@ -78,10 +78,10 @@ class Args:
     end_on_empty_mask: bool = False  # a state with no legal action ends the episode, in place of being an error
 
     total_timesteps: int = 100_000  # decisions to train on
-    learning_rate: float = 3e-3  # Adam's step size
+    learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to zero
     num_steps: int = 32  # steps of each env copy per rollout
-    gamma: float = 0.99  # discount factor
+    gamma: float = 0.98  # discount factor
     gae_lambda: float = 0.95  # lambda of generalised advantage estimation
     num_minibatches: int = 2  # minibatches per epoch, each the whole rollout of some env copies
     update_epochs: int = 4  # passes over each rollout
