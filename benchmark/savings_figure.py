@@ -49,8 +49,9 @@ def main() -> None:
         title = f"Learned rule, wage {wage}" if wage else "Learned rule, no wage"
         axes.set(xscale="log", xlabel="wealth", ylabel="share consumed", ylim=(0, 1.05), title=title)
         axes.set_xticks([0.2, 0.5, 1, 2, 5], ["0.2", "0.5", "1", "2", "5"])
+        axes.minorticks_off()
     explored.set(xlabel="share consumed", ylabel="share of actions", title="Actions sent in training, no wage")
-    rule_axes[0].legend(frameon=False, loc="lower left")
+    rule_axes[0].legend(frameon=False, loc="lower right")
     explored.legend(frameon=False, loc="upper left")
     figure.savefig(Path(__file__).parent.parent / "docs/savings.png", dpi=100)
 
