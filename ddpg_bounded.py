@@ -48,7 +48,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 
 
 @dataclass
@@ -112,30 +112,30 @@ def cast_inside(action: np.ndarray, bounds: np.ndarray, dtype: Any) -> np.ndarra
     low, high = bounds[..., 0, :], bounds[..., 1, :]
     nearest = np.minimum(np.maximum(action, low), high).astype(dtype)
     # BOUNDS: rounding to float32 can step over a float64 bound, and spend a hair more than there is.
+    if not np.count_nonzero(outside := (nearest < low) | (nearest > high)):
+        return nearest
     inward = np.nextafter(nearest, np.where(nearest < low, np.inf, -np.inf).astype(dtype))
-    return np.where(((nearest < low) | (nearest > high)) & (low <= inward) & (inward <= high), inward, nearest)
+    return np.where(outside & (low <= inward) & (inward <= high), inward, nearest)
 
 
-def bound_features(bounds: np.ndarray, device: torch.device) -> Tensor:
+def bound_features(bounds: np.ndarray) -> np.ndarray:
     """(..., 2 * action_size), on a log scale so that bounds of 1e6 do not swamp the observation."""
     # BOUNDS: the networks see them, since what a unit action means depends on them and the observation may not tell.
-    features = (np.sign(bounds) * np.log1p(np.abs(bounds))).reshape(*bounds.shape[:-2], -1)
-    return torch.as_tensor(features, dtype=torch.float32, device=device)
+    return np.copysign(np.log1p(np.abs(bounds)), bounds, dtype=np.float32).reshape(*bounds.shape[:-2], -1)
 
 
 class Conditioned(nn.Module):
-    """An MLP on an observation, with `extra` more numbers fed into its first hidden layer."""
+    """An MLP on an observation and `extra` more numbers. Images and Discrete observations are encoded first."""
 
     def __init__(self, obs_space: spaces.Space, extra: int, args: Args, outputs: int, gain: float) -> None:
         super().__init__()
-        width, *rest = args.hidden_sizes
-        self.obs_layer = network(obs_space, replace(args, hidden_sizes=()), width, gain=1.0)
-        self.extra_layer = Layers(nn.Linear(extra, width, bias=False))
-        hidden_space, rest_args = spaces.Box(0, np.inf, (width,)), replace(args, hidden_sizes=tuple(rest), cnn="none")
-        self.rest = network(hidden_space, rest_args, outputs, gain, activation=nn.SiLU)
+        self.encoder, size = Layers(nn.Flatten()), spaces.flatdim(obs_space)
+        if args.cnn != "none" or isinstance(obs_space, spaces.Discrete):
+            self.encoder = network(obs_space, replace(args, hidden_sizes=()), size := args.hidden_sizes[0], gain=1.0)
+        self.mlp = network(spaces.Box(-1, 1, (size + extra,)), replace(args, cnn="none"), outputs, gain, nn.SiLU)
 
-    def __call__(self, obs: Tensor, extra: Tensor) -> Tensor:
-        return self.rest(nn.functional.silu(self.obs_layer(obs) + self.extra_layer(extra)))
+    def __call__(self, obs: Tensor, *extra: Tensor) -> Tensor:
+        return self.mlp(torch.cat([self.encoder(obs), *extra], -1))
 
 
 class Agent(nn.Module):
@@ -148,12 +148,15 @@ class Agent(nn.Module):
         self.fixed_range = nn.Buffer(torch.zeros(2, size, dtype=torch.float64))  # for --bounding clip
 
     def q_value(self, obs: Tensor, features: Tensor, unit: Tensor) -> Tensor:
-        return self.qf1(obs, torch.cat([features, 4 * unit - 2], -1)).view(-1)  # centred, with a spread of about 1
+        return self.qf1(obs, features, 4 * unit - 2).view(-1)  # centred, with a spread of about 1
 
     @torch.inference_mode()
-    def choose(self, obs: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    def choose(self, obs: np.ndarray, features: np.ndarray) -> np.ndarray:
         inputs = self.normalise(obs)
-        return finite_array(self.actor(inputs, bound_features(bounds, inputs.device)).sigmoid())
+        return finite_array(self.actor(inputs, torch.from_numpy(features).to(inputs.device)).sigmoid())
+
+    def act(self, obs: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        return self.to_action(self.choose(obs, bound_features(bounds)), bounds)
 
     def to_action(self, unit: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         return cast_inside(rescale(unit, self.fixed_range.cpu().numpy() if self.clip else bounds), bounds, self.dtype)
@@ -200,8 +203,8 @@ class ReplayBuffer:
 
 class Transitions(NamedTuple):
     obs: Tensor  # (batch_size, *obs_shape), normalised
-    features: Tensor  # (batch_size, 2 * action_size), of the bounds
     next_obs: Tensor
+    features: Tensor  # (batch_size, 2 * action_size), of the bounds
     next_features: Tensor
     units: Tensor  # (batch_size, action_size)
     rewards: Tensor  # (batch_size,)
@@ -209,10 +212,7 @@ class Transitions(NamedTuple):
 
 
 def to_transitions(agent: Agent, data: list[np.ndarray], device: torch.device) -> Transitions:
-    obs, bounds, next_obs, next_bounds, *rest = data
-    state = agent.normalise(obs), bound_features(bounds, device)
-    next_state = agent.normalise(next_obs), bound_features(next_bounds, device)
-    return Transitions(*state, *next_state, *(torch.from_numpy(column).to(device) for column in rest))
+    return Transitions(*map(agent.normalise, data[:2]), *(torch.from_numpy(column).to(device) for column in data[2:]))
 
 
 def critic_loss(agent: Agent, target: Agent, data: Transitions, gamma: float) -> tuple[Tensor, Tensor]:
@@ -220,9 +220,9 @@ def critic_loss(agent: Agent, target: Agent, data: Transitions, gamma: float) ->
         # BOUNDS: a unit action valued beside the next state's bounds, so the target action lies inside those.
         next_units = target.actor(data.next_obs, data.next_features).sigmoid()
         next_q = target.q_value(data.next_obs, data.next_features, next_units)
-        next_q_value = data.rewards + gamma * ~data.terminated * next_q
+        next_q_value = data.rewards.add(next_q.masked_fill(data.terminated, 0), alpha=gamma)
     qf1_values = agent.q_value(data.obs, data.features, data.units)
-    return nn.functional.mse_loss(qf1_values, next_q_value), qf1_values.detach().mean()
+    return nn.functional.mse_loss(qf1_values, next_q_value), qf1_values
 
 
 def actor_loss(agent: Agent, data: Transitions, saturation_coef: float) -> Tensor:
@@ -232,9 +232,8 @@ def actor_loss(agent: Agent, data: Transitions, saturation_coef: float) -> Tenso
 
 
 @torch.no_grad()
-def move_target(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    for target_parameter, parameter in pairs:
-        target_parameter.lerp_(parameter, tau)
+def move_target(target_weights: list[Any], weights: list[Any], tau: float) -> None:
+    torch._foreach_lerp_(target_weights, weights, tau)
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -246,14 +245,14 @@ def train(args: Args) -> dict[str, Any]:
         agent.normalise.update(envs.row.obs)
         agent.fixed_range.copy_(torch.as_tensor(fixed_range(envs.action_space, envs.row.bounds)))
         target, rb = deepcopy(agent), ReplayBuffer(args.buffer_size)
-        q_optimizer = torch.optim.Adam(agent.qf1.parameters(), lr=args.learning_rate, fused=True)
-        actor_optimizer = torch.optim.Adam(agent.actor.parameters(), lr=args.learning_rate, fused=True)
+        q_optimizer, actor_optimizer = Adam(agent.qf1), Adam(agent.actor)
         run.restore(agent=agent, target=target, q_optimizer=q_optimizer, actor_optimizer=actor_optimizer, replay=rb)
-        pairs = list(zip(target.parameters(), agent.parameters()))
+        target_weights, weights = list(target.parameters()), list(agent.parameters())
+        features = bound_features(envs.row.bounds)
 
         while run.goes_on():
             lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
-            q_optimizer.param_groups[0]["lr"] = actor_optimizer.param_groups[0]["lr"] = lrnow
+            q_optimizer.lr = actor_optimizer.lr = lrnow
 
             metrics: Metrics = {}
             played, log_at = [], min(envs.global_step + LOG_STEPS, args.total_timesteps)
@@ -262,28 +261,29 @@ def train(args: Args) -> dict[str, Any]:
                 if before < args.learning_starts:  # BOUNDS: uniform between this state's bounds, not over the Box
                     unit = envs.rng.random(row.bounds[:, 0].shape, np.float32)
                 else:
-                    unit = explore(agent.choose(row.obs, row.bounds), args.exploration_noise, envs.rng)
+                    unit = explore(agent.choose(row.obs, features), args.exploration_noise, envs.rng)
                 new = envs.step(action := agent.to_action(unit, row.bounds))
-                columns = row.obs, row.bounds, new.obs, new.bounds, unit, new.reward.astype("f"), new.terminated
-                rb.add(*(column[~row.done] for column in columns))
+                features, old_features = bound_features(new.bounds), features
+                columns = row.obs, new.obs, old_features, features, unit, new.reward.astype("f"), new.terminated
+                rb.add(*([column[~row.done] for column in columns] if np.count_nonzero(row.done) else columns))
                 played.append((row.obs, row.bounds, action, row.done))
                 # One pass per decision, so that the frequencies mean the same for any --num-envs.
                 for step in range(max(before, args.learning_starts) + 1, envs.global_step + 1):
                     if step % args.train_frequency == 0:
                         data = to_transitions(agent, rb.sample(args.batch_size, envs.rng), run.device)
                         qf1_loss, qf1_values = critic_loss(agent, target, data, args.gamma)
-                        descend(q_optimizer, qf1_loss)
+                        q_optimizer.descend(qf1_loss)
                         metrics |= {"losses/qf1_loss": qf1_loss, "losses/qf1_values": qf1_values}
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         metrics["losses/actor_loss"] = actor_loss(agent, data, args.saturation_coef)
-                        descend(actor_optimizer, metrics["losses/actor_loss"])
-                        move_target(pairs, args.tau)
+                        actor_optimizer.descend(metrics["losses/actor_loss"])
+                        move_target(target_weights, weights, args.tau)
 
             obs, bounds, actions, done = map(np.concatenate, zip(*played))
             agent.normalise.update(obs)
             run.log(metrics | bound_metrics(actions[~done], bounds[~done]) | {"charts/learning_rate": lrnow})
 
-        return run.finish(evaluate(envs, lambda row: agent.to_action(agent.choose(row.obs, row.bounds), row.bounds)))
+        return run.finish(evaluate(envs, lambda row: agent.act(row.obs, row.bounds)))
 
 
 # ======================================================================================================================
@@ -303,19 +303,32 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
-    """One gradient step, in which only this optimiser's parameters get gradients."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None  # what zero_grad does, in a fraction of its time
-    loss.backward(inputs=parameters)
-    if max_grad_norm is not None:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-    optimizer.step()
+class Adam(nn.Module):
+    """The kernel of torch.optim.Adam(fused=True) without that class, which costs a small network more than the step."""
+
+    def __init__(self, network: nn.Module, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.lr, self.eps, self.weights = 1e-3, eps, [p for p in network.parameters() if p.requires_grad]
+        sizes, zeros = [p.numel() for p in self.weights], self.weights[0].new_zeros
+        self.step, self.moments = nn.Buffer(zeros(())), nn.Buffer(zeros(2, sum(sizes)))
+        self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        grads, weights, *moments = zip(
+            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
+        )
+        if max_grad_norm is not None:
+            excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
+            grads = torch._foreach_div(grads, excess.clamp(min=1))
+        settings = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "amsgrad": False, "maximize": False}
+        steps = [self.step.add_(1)] * len(grads)
+        torch._fused_adam_(weights, grads, *moments, [], steps, lr=self.lr, eps=self.eps, **settings)  # type: ignore
 
 
-def finite_array(outputs: Tensor) -> np.ndarray:
-    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
+def finite_array(outputs: Tensor | np.ndarray) -> np.ndarray:
+    array = outputs if isinstance(outputs, np.ndarray) else outputs.numpy(force=True)
+    if np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
 
@@ -470,10 +483,9 @@ def parse_bounds(raw: Any, space: Any) -> np.ndarray:
         bounds[0], bounds[1] = space.low if low is None else low, space.high if high is None else high
     except (KeyError, TypeError, ValueError):
         raise InputError(f"expected bounds (low, high), as scalars or of shape {space.shape}, found {raw!r}") from None
-    low, high = bounds = bounds.reshape(2, -1)
-    if np.count_nonzero(wrong := ~(np.isfinite(bounds).all(0) & (low <= high))):
-        i = wrong.argmax()
-        raise InputError(f"action dimension {i} has bounds [{low[i]}, {high[i]}]: they must be finite, low <= high")
+    for i, (low, high) in enumerate(zip(*(bounds := bounds.reshape(2, -1)).tolist())):
+        if not -math.inf < low <= high < math.inf:
+            raise InputError(f"action dimension {i} has bounds [{low}, {high}]: they must be finite, low <= high")
     return bounds
 
 
@@ -825,7 +837,7 @@ class Run:
         if episodes:
             metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
-            self.writer.add_scalar(tag, value, step)
+            self.writer.add_scalar(tag, value.float().mean() if isinstance(value, Tensor) else value, step)
         self.recent.extend(episode["return"] for episode in episodes)
         recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
         self.bar.set_postfix_str(recent, refresh=False)
@@ -868,8 +880,7 @@ def load(run_dir: str | Path, env: gym.Env) -> Callable[[Any, Any, Any], np.ndar
 
     def policy(obs: Any, low: Any, high: Any) -> np.ndarray:
         bounds = parse_bounds((low, high), env.action_space)[None]
-        action = agent.to_action(agent.choose(np.array([observations(obs)]), bounds), bounds)
-        return action.reshape(env.action_space.shape or ())
+        return agent.act(np.array([observations(obs)]), bounds).reshape(env.action_space.shape or ())
 
     return policy
 

@@ -32,7 +32,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -48,7 +48,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 
 
 @dataclass
@@ -114,7 +114,7 @@ class Agent(nn.Module):
         self.normalise = Normaliser(obs_space)
         self.q_network = network(obs_space, args, int(action_space.n) + args.dueling, gain=0.1, activation=nn.ReLU)
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def __call__(self, obs: Tensor) -> Tensor:
         """Q-values (batch_size, num_actions) of normalised observations."""
         outputs = self.q_network(obs)
         if not self.dueling:
@@ -123,9 +123,12 @@ class Agent(nn.Module):
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(-1, keepdim=True)
 
-    @torch.inference_mode()
+    @cached_property
+    def q_values(self) -> Callable[[np.ndarray], np.ndarray]:
+        return numpy_forward(self.normalise, self if self.dueling else self.q_network)
+
     def act(self, obs: np.ndarray, mask: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
-        return epsilon_greedy(finite_array(self(self.normalise(obs))), mask, epsilon, rng)
+        return epsilon_greedy(self.q_values(obs), mask, epsilon, rng)
 
 
 class Row(NamedTuple):
@@ -196,9 +199,7 @@ def td_target(
     return rewards + gamma * target_q.gather(-1, next_actions).view(-1) * (~terminated & next_masks.any(-1))
 
 
-def update(
-    agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, data: list[np.ndarray], args: Args
-) -> Metrics:
+def update(agent: Agent, target: Agent, optimizer: Adam, data: list[np.ndarray], args: Args) -> Metrics:
     raw_obs, raw_next_obs, *rest = data
     obs, next_obs = agent.normalise(raw_obs), agent.normalise(raw_next_obs)
     actions, rewards, next_masks, terminated = (torch.from_numpy(column).to(obs.device) for column in rest)
@@ -209,14 +210,13 @@ def update(
         targets = td_target(rewards, chooser_q, target_q, next_masks, terminated, args.gamma)
     old_val = agent(obs).gather(-1, actions).view(-1)
     loss = nn.functional.mse_loss(old_val, targets)
-    descend(optimizer, loss)
-    return {"losses/td_loss": loss, "losses/q_values": old_val.detach().mean()}
+    optimizer.descend(loss)
+    return {"losses/td_loss": loss, "losses/q_values": old_val}
 
 
 @torch.no_grad()
-def move_target(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    for target_parameter, parameter in pairs:
-        target_parameter.lerp_(parameter, tau)
+def move_target(target_weights: list[Any], weights: list[Any], tau: float) -> None:
+    torch._foreach_lerp_(target_weights, weights, tau)
 
 
 def epsilon_at(step: int, args: Args) -> float:
@@ -232,13 +232,12 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
         agent.normalise.update(envs.row.obs)
         target, rb = deepcopy(agent), ReplayBuffer(args.buffer_size)
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, fused=True)
+        optimizer = Adam(agent)
         run.restore(agent=agent, target=target, optimizer=optimizer, replay=rb)
         decisions = Decisions(envs.row, envs.vector.call("num_players")[0])
 
         while run.goes_on():
-            lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = lrnow
+            optimizer.lr = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
 
             played, metrics, log_at = [], {}, min(envs.global_step + LOG_STEPS, args.total_timesteps)
             while (before := envs.global_step) < log_at:
@@ -251,12 +250,12 @@ def train(args: Args) -> dict[str, Any]:
                     if step % args.train_frequency == 0 and rb.added:
                         metrics = update(agent, target, optimizer, rb.sample(args.batch_size, envs.rng), args)
                     if step % args.target_network_frequency == 0:
-                        move_target(list(zip(target.parameters(), agent.parameters())), args.tau)
+                        move_target(list(target.parameters()), list(agent.parameters()), args.tau)
 
             obs, masks, actions, done = map(np.concatenate, zip(*played))
             metrics |= greedy_mask_metrics(agent, obs[~done], masks[~done], actions[~done])
             agent.normalise.update(obs)
-            run.log(metrics | {"charts/learning_rate": lrnow, "charts/epsilon": epsilon})
+            run.log(metrics | {"charts/learning_rate": optimizer.lr, "charts/epsilon": epsilon})
 
         # MASK: the network has learned nothing about illegal actions, so evaluation needs the mask too.
         def policy(row: Row, epsilon: float = 0.0) -> np.ndarray:
@@ -285,19 +284,32 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
-    """One gradient step, in which only this optimiser's parameters get gradients."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None  # what zero_grad does, in a fraction of its time
-    loss.backward(inputs=parameters)
-    if max_grad_norm is not None:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-    optimizer.step()
+class Adam(nn.Module):
+    """The kernel of torch.optim.Adam(fused=True) without that class, which costs a small network more than the step."""
+
+    def __init__(self, network: nn.Module, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.lr, self.eps, self.weights = 1e-3, eps, [p for p in network.parameters() if p.requires_grad]
+        sizes, zeros = [p.numel() for p in self.weights], self.weights[0].new_zeros
+        self.step, self.moments = nn.Buffer(zeros(())), nn.Buffer(zeros(2, sum(sizes)))
+        self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        grads, weights, *moments = zip(
+            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
+        )
+        if max_grad_norm is not None:
+            excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
+            grads = torch._foreach_div(grads, excess.clamp(min=1))
+        settings = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "amsgrad": False, "maximize": False}
+        steps = [self.step.add_(1)] * len(grads)
+        torch._fused_adam_(weights, grads, *moments, [], steps, lr=self.lr, eps=self.eps, **settings)  # type: ignore
 
 
-def finite_array(outputs: Tensor) -> np.ndarray:
-    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
+def finite_array(outputs: Tensor | np.ndarray) -> np.ndarray:
+    array = outputs if isinstance(outputs, np.ndarray) else outputs.numpy(force=True)
+    if np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
 
@@ -376,9 +388,31 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
     return Layers(*layers)
 
 
-@torch.no_grad()
+def numpy_forward(normalise: Normaliser, net: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """`net(normalise(obs))` as an array. A small MLP on a CPU runs in NumPy, which has far less overhead a call."""
+    in_torch = torch.inference_mode()(lambda obs: finite_array(net(normalise(obs))))
+    known = {nn.Linear, nn.Embedding, nn.Flatten, nn.Tanh, nn.ReLU}
+    if type(net) is not Layers or not {*map(type, net)} <= known or not normalise.mean.is_cpu:
+        return in_torch
+    # These are views of the tensors' memory, so they follow training.
+    mean, std = normalise.mean.numpy(), normalise.std.numpy()
+    layers = [(type(layer), [p.detach().numpy() for p in layer.parameters()]) for layer in net]
+    max_rows = 2**18 // max(weights[0].size for kind, weights in layers if kind is nn.Linear)  # or it starts threads
+
+    def forward(obs: np.ndarray) -> np.ndarray:
+        x = obs if normalise.discrete else ((obs.astype(np.float32) - mean) / std).reshape(len(obs), -1)
+        for kind, weights in layers:
+            if weights:
+                x = sum(weights[1:], x @ weights[0].T) if kind is nn.Linear else weights[0][x]
+            elif kind is not nn.Flatten:
+                x = np.tanh(x) if kind is nn.Tanh else np.maximum(x, 0)
+        return finite_array(x)
+
+    return lambda obs: forward(obs) if len(obs) <= max_rows else in_torch(obs)
+
+
 def greedy_mask_metrics(agent: Agent, obs: np.ndarray, masks: np.ndarray, actions: np.ndarray) -> Metrics:
-    unmasked_choice = finite_array(agent(agent.normalise(obs))).argmax(-1, keepdims=True)
+    unmasked_choice = agent.q_values(obs).argmax(-1, keepdims=True)
     return {
         "masks/legal_share": masks.mean(),
         "masks/illegal_probability": 1 - np.take_along_axis(masks, unmasked_choice, -1).mean(),
@@ -908,7 +942,7 @@ class Run:
         if episodes:
             metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
-            self.writer.add_scalar(tag, value, step)
+            self.writer.add_scalar(tag, value.float().mean() if isinstance(value, Tensor) else value, step)
         self.recent.extend(episode["return"] for episode in episodes)
         recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
         self.bar.set_postfix_str(recent, refresh=False)

@@ -48,7 +48,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 Ask = Callable[[list[Any]], Iterable[np.ndarray]]  # a prefix per env copy -> a mask per copy; None -> an empty one
 
 
@@ -98,6 +98,7 @@ class Args:
     target_kl: float | None = None  # end an update's epochs early above this approximate KL
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
     cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
+    sparse_obs: bool = False  # faster for a large board that is mostly constant: skip inputs that have never varied
     autoregressive: bool = True  # later heads see the earlier sub-actions
 
 
@@ -107,20 +108,18 @@ class Args:
 
 def sample(logits: np.ndarray, mask: np.ndarray, nvec: list[int], rng: np.random.Generator | None) -> np.ndarray:
     """The argmax of logits plus Gumbel noise is an exact draw from their softmax. With no `rng`, the likeliest."""
+    noise = -np.log(rng.standard_exponential(mask.shape), dtype=np.float32) if rng else 0
     # MASK: illegal actions score -inf. Any finite score would beat a low enough legal logit.
-    scores = np.where(mask, logits, np.float64(-np.inf))
-    if rng:
-        scores[mask] += rng.gumbel(size=np.count_nonzero(mask))
-    action = np.empty((*mask.shape[:-1], len(nvec)), int)
-    for k, (a, b) in enumerate(pairwise([0, *accumulate(nvec)])):
-        action[..., k] = scores[..., a:b].argmax(-1)
-    return action
+    scores = np.where(mask, logits + noise, -np.inf)
+    if len(set(nvec)) == 1:
+        return scores.reshape(*mask.shape[:-1], len(nvec), -1).argmax(-1)
+    return np.stack([scores[..., a:b].argmax(-1) for a, b in pairwise([0, *accumulate(nvec)])], -1)
 
 
 def log_prob_and_entropy(logits: Tensor, mask: Tensor, nvec: list[int], action: Tensor) -> tuple[Tensor, Tensor]:
     """Those of the whole action, (...) each: the sums over its components."""
     # MASK: -inf gives an illegal action probability 0 and gradient 0, exactly.
-    logits = torch.where(mask, logits.float(), -math.inf)
+    logits = logits + torch.where(mask, 0.0, -math.inf)
     if len(nvec) == 1:
         logprobs = logits.log_softmax(-1)
     else:
@@ -135,12 +134,12 @@ class Agent(nn.Module):
     def __init__(self, obs_space: spaces.Space, action_space: spaces.Space, args: Args) -> None:
         super().__init__()
         self.nvec, width = Actions(action_space).nvec, args.hidden_sizes[-1]
-        self.normalise = Normaliser(obs_space)
         self.body = network(obs_space, replace(args, hidden_sizes=args.hidden_sizes[:-1]), width, gain=math.sqrt(2))
         # Each chosen sub-action is added to the last hidden layer, so a head knows which unit it is commanding.
         self.chosen = nn.ModuleList(nn.Embedding(n, width) for n in self.nvec[:-1] if args.autoregressive)
         self.heads = nn.ModuleList(initialise(nn.Linear(width, n), gain=0.01) for n in self.nvec)
         self.critic = network(obs_space, args, 1, gain=1.0)
+        self.normalise = make_sparse(obs_space, self.body, self.critic) if args.sparse_obs else Normaliser(obs_space)
 
     def actor(self, obs: Tensor, action: Tensor) -> Tensor:
         """The logits, (batch_size, sum(nvec)), that each component of `action` had given the ones before it."""
@@ -228,20 +227,19 @@ def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) ->
     return 0.5 * torch.max((newvalue - returns).square(), (v_clipped - returns).square()).mean()
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Metrics:
+def update(agent: Agent, optimizer: Adam, batch: Batch, args: Args) -> Metrics:
     """Several epochs on one batch. The metrics are those of the last minibatch."""
-    batch_size = len(batch.obs)
+    count = min(args.num_minibatches, len(batch.obs))
     for _ in range(args.update_epochs):
-        b_inds = torch.randperm(batch_size, device=batch.obs.device)
-        for mb_inds in b_inds.tensor_split(min(args.num_minibatches, batch_size)):
-            mb = Batch(*(column.index_select(0, mb_inds) for column in batch))
+        b_inds = torch.randperm(len(batch.obs), device=batch.obs.device)
+        for mb in map(Batch, *(column.index_select(0, b_inds).tensor_split(count) for column in batch)):
             # MASK: the masks stored while sampling, so that the ratio compares one distribution, then and now.
             logits = agent.actor(mb.obs, mb.actions)
             newlogprob, entropy = log_prob_and_entropy(logits, mb.masks, agent.nvec, mb.actions)
             logratio = newlogprob - mb.logprobs
             pg_loss = policy_loss(logratio.exp(), mb.advantages, args)
             v_loss = value_loss(agent.critic(mb.obs).view(-1), mb.values, mb.values + mb.advantages, args)
-            descend(optimizer, pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
+            optimizer.descend(pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
         approx_kl = (logratio.expm1() - logratio).mean()
         if args.target_kl is not None and approx_kl > args.target_kl:
             break
@@ -264,12 +262,11 @@ def train(args: Args) -> dict[str, Any]:
         envs, ask = run.envs, partial(run.envs.call, "answer")
         agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
         agent.normalise.update(envs.row.obs)
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
+        optimizer = Adam(agent, eps=1e-5)
         run.restore(agent=agent, optimizer=optimizer)
 
         while run.goes_on():
-            lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = lrnow
+            optimizer.lr = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
 
             rollout, masks, first_step = [envs.row], [], envs.global_step
             actions: list[np.ndarray] = []
@@ -283,7 +280,7 @@ def train(args: Args) -> dict[str, Any]:
             batch, metrics = make_batch(agent, rows._replace(mask=np.array(masks)), np.array(actions), args)
             metrics |= update(agent, optimizer, batch, args)
             agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
-            run.log(metrics | {"charts/learning_rate": lrnow})
+            run.log(metrics | {"charts/learning_rate": optimizer.lr})
 
         # MASK: the network has learned nothing about illegal actions, so evaluation needs the mask too.
         result = evaluate(envs, lambda row: agent.act(row.obs, ask, envs.rng if args.eval_sample else None)[0])
@@ -295,7 +292,12 @@ def train(args: Args) -> dict[str, Any]:
 # ======================================================================================================================
 
 SCRIPT = "ppo_full_mask"  # marks this script's checkpoints, whatever the file is called
-NETWORK_FLAGS = ("hidden_sizes", "cnn", "autoregressive")  # these come from the checkpoint when there is one
+NETWORK_FLAGS = (
+    "hidden_sizes",
+    "cnn",
+    "sparse_obs",
+    "autoregressive",
+)  # these come from the checkpoint when there is one
 FORMAT_VERSION = 1
 SOURCE_KEYS = ("action_mask", "valid_actions")  # looked for in the observation and in info
 MASK_METHODS = ("action_masks", "valid_action_mask")
@@ -307,19 +309,32 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
-    """One gradient step, in which only this optimiser's parameters get gradients."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None  # what zero_grad does, in a fraction of its time
-    loss.backward(inputs=parameters)
-    if max_grad_norm is not None:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-    optimizer.step()
+class Adam(nn.Module):
+    """The kernel of torch.optim.Adam(fused=True) without that class, which costs a small network more than the step."""
+
+    def __init__(self, network: nn.Module, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.lr, self.eps, self.weights = 1e-3, eps, [p for p in network.parameters() if p.requires_grad]
+        sizes, zeros = [p.numel() for p in self.weights], self.weights[0].new_zeros
+        self.step, self.moments = nn.Buffer(zeros(())), nn.Buffer(zeros(2, sum(sizes)))
+        self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        grads, weights, *moments = zip(
+            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
+        )
+        if max_grad_norm is not None:
+            excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
+            grads = torch._foreach_div(grads, excess.clamp(min=1))
+        settings = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "amsgrad": False, "maximize": False}
+        steps = [self.step.add_(1)] * len(grads)
+        torch._fused_adam_(weights, grads, *moments, [], steps, lr=self.lr, eps=self.eps, **settings)  # type: ignore
 
 
-def finite_array(outputs: Tensor) -> np.ndarray:
-    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
+def finite_array(outputs: Tensor | np.ndarray) -> np.ndarray:
+    array = outputs if isinstance(outputs, np.ndarray) else outputs.numpy(force=True)
+    if np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
 
@@ -396,6 +411,50 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
             initialise(layer, gain if layer is layers[-1] else math.sqrt(2))
     return Layers(*layers)
+
+
+class SparseNormaliser(Normaliser):
+    """For --sparse-obs: gives only the features that have varied so far, oldest first. Centred, the rest would be 0."""
+
+    varied = np.zeros(0, np.int64)
+
+    def update(self, obs: np.ndarray) -> None:
+        rows = obs.reshape(-1, self.mean.numel())
+        super().update(rows[::17])  # a sample will do for the mean, and the whole would take long
+        self.varied = np.append(self.varied, np.setdiff1d(np.flatnonzero(rows.min(0) != rows.max(0)), self.varied))
+
+    def __call__(self, obs: np.ndarray) -> Tensor:
+        x = obs.reshape(*obs.shape[: -self.mean.ndim], -1).take(self.varied, -1).astype(np.float32)
+        features, varied = (torch.from_numpy(array).to(self.mean.device) for array in (x, self.varied))
+        return features.sub_(self.mean.take(varied)).div_(self.std.take(varied))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.varied)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.varied = state.numpy()
+
+
+class SparseLinear(nn.Module):
+    """For --sparse-obs: a linear layer that takes fewer inputs than it has. Unused blocks of weights cost no time."""
+
+    def __init__(self, dense: Any) -> None:
+        super().__init__()
+        self.bias, self.blocks = dense.bias, nn.ParameterList(x.T.contiguous() for x in dense.weight.data.split(512, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bias
+        for part, block in zip(x.split(512, 1), self.blocks):
+            y = y.addmm(part, block[: part.shape[1]])
+        return y
+
+
+def make_sparse(space: spaces.Space, *networks: Layers) -> SparseNormaliser:
+    for net in networks:
+        if not isinstance(net[first := int(isinstance(net[0], nn.Flatten))], nn.Linear):
+            raise InputError(f"--sparse-obs needs an array as the observation, and no --cnn; the space is {space}")
+        net[first] = SparseLinear(net[first])
+    return SparseNormaliser(space)
 
 
 def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor) -> Metrics:
@@ -911,7 +970,7 @@ class Run:
         if episodes:
             metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
-            self.writer.add_scalar(tag, value, step)
+            self.writer.add_scalar(tag, value.float().mean() if isinstance(value, Tensor) else value, step)
         self.recent.extend(episode["return"] for episode in episodes)
         recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
         self.bar.set_postfix_str(recent, refresh=False)

@@ -11,13 +11,14 @@ from typing import Any, Literal
 import tyro
 
 from benchmark.speed import WORKLOADS, free, new_process, our_flags, run_ours
+from benchmark.workloads import Stopwatch
 
 Part = Literal["steps", "envs", "actions", "microrts"]
 
 
 def run(script: str, env: dict[str, Any], steps: int, flags: dict[str, Any], warm_up: int = 2048) -> dict[str, float]:
     with new_process() as process:
-        return process.submit(run_ours, script, env, steps, flags, warm_up).result()
+        return process.submit(run_ours, script, env, Stopwatch(warm_up, steps), flags).result()
 
 
 def report(what: str, small: float, large: float) -> None:
@@ -40,10 +41,12 @@ def main(only: tuple[Part, ...] = ("steps", "envs", "actions", "microrts")) -> N
         times = [1024e3 / run("ppo_mask", free(n), 15_360, flags)["sps"] for n in (130, 1300)]
         report("actions, ppo_mask from 130: ms per rollout and update", *times)
     if "microrts" in only:
-        print("\n| Map, ppo_mask's defaults | Decisions/s | Time in the env |\n|---|---|---|")
+        print("\n| Map, ppo_mask --sparse-obs | Decisions/s | Time in the env |\n|---|---|---|")
         for size in ("10x10", "24x24"):
             # Java compiles the engine during the first steps, so the warm-up is long.
-            result = run("ppo_mask", {"env_id": f"envs:MicrortsMining{size}-v0"}, 20_480, {}, warm_up=20_480)
+            result = run(
+                "ppo_mask", {"env_id": f"envs:MicrortsMining{size}-v0"}, 40_960, {"sparse_obs": True}, warm_up=20_480
+            )
             print(f"| {size} | {result['sps']:,.0f} | {result['env_share']:.0%} |", flush=True)
 
 

@@ -3,7 +3,7 @@
     python -m benchmark.speed
     python -m benchmark.speed --only taxi dqn --pairs 3
 
-The two sides take turns, each in its own process on one thread, with the same env, layer widths, batch sizes and
+The two sides take short turns, each in its own process on one thread, with the same env, layer widths, batch sizes and
 updates per decision. Run nothing else meanwhile.
 """
 
@@ -12,6 +12,7 @@ import importlib
 import io
 import json
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -41,8 +42,8 @@ class Workload:
     env: dict[str, Any]
     # Decisions timed. The peer's PPO rollouts are exactly 1,024 decisions, so a few whole ones time it fairly. Ours
     # hold fewer, as a reset takes a row, so the window cuts one of them and has to be longer.
-    our_steps: int = 30 * 1024
-    peer_steps: int = 6 * 1024
+    our_steps: int = 32 * 1024
+    peer_steps: int = 8 * 1024
 
 
 def free(*nvec: int) -> dict[str, Any]:
@@ -54,21 +55,21 @@ WORKLOADS = {
     "discrete-10": Workload("ppo_mask", free(10)),
     "multi-8x10": Workload("ppo_mask", free(*[10] * 8)),
     "ragged-6": Workload("ppo_mask", free(64, 6, 4, 4, 7, 49)),
-    "discrete-1296": Workload("ppo_mask", free(1296), our_steps=20 * 1024),
-    "dqn": Workload("dqn_mask", free(10), 6 * 1024),
+    "discrete-1296": Workload("ppo_mask", free(1296), our_steps=24 * 1024),
+    "dqn": Workload("dqn_mask", free(10), 8 * 1024, 4 * 1024),
     "ddpg": Workload("ddpg_bounded", {"env_id": "Pendulum-v1"}, 2048, 2048),
 }
 
 
-def measure(learn: Callable[[int], Any], steps: int, warm_up: int = WARM_UP) -> dict[str, float]:
-    Timed.watch = Stopwatch(warm_up, steps)
+def measure(learn: Callable[[int], Any], watch: Stopwatch) -> dict[str, float]:
+    Timed.watch = watch
     with contextlib.redirect_stdout(io.StringIO()):
-        learn(warm_up + steps + 1)
+        learn(watch.marks[-1] + 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return Timed.watch.result() | {"peak_mb": peak}
+    return watch.result() | {"peak_mb": peak}
 
 
-def run_ours(script: str, env: dict[str, Any], steps: int, flags: dict[str, Any], warm_up: int = WARM_UP) -> Any:
+def run_ours(script: str, env: dict[str, Any], watch: Stopwatch, flags: dict[str, Any]) -> dict[str, float]:
     module = importlib.import_module(script)
     with tempfile.TemporaryDirectory() as run_dir:
         fixed: dict[str, Any] = {
@@ -77,14 +78,14 @@ def run_ours(script: str, env: dict[str, Any], steps: int, flags: dict[str, Any]
             "run_dir": run_dir,
         }
         fixed |= {"cuda": False, "eval_episodes": 0} | flags
-        return measure(lambda total: module.train(module.Args(**fixed, total_timesteps=total)), steps, warm_up)
+        return measure(lambda total: module.train(module.Args(**fixed, total_timesteps=total)), watch)
 
 
 def our_flags(script: str) -> dict[str, Any]:
     return {"num_envs": NUM_ENVS, "hidden_sizes": (64, 64)} | SETTINGS[script]
 
 
-def run_peer(script: str, env: dict[str, Any], steps: int) -> dict[str, float]:
+def run_peer(script: str, env: dict[str, Any], watch: Stopwatch) -> dict[str, float]:
     # Imported here, so that our side's peak memory does not include them.
     import torch
     from sb3_contrib import MaskablePPO
@@ -110,7 +111,7 @@ def run_peer(script: str, env: dict[str, Any], steps: int) -> dict[str, float]:
             model = DQN(**common, target_update_interval=ours["target_network_frequency"])
         else:
             model = DDPG(**common, action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)))
-    return measure(model.learn, steps)
+    return measure(model.learn, watch)
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -121,15 +122,22 @@ def main(only: tuple[str, ...] = tuple(WORKLOADS), pairs: int = 5) -> None:
     """Prints a Markdown table."""
     if unknown := set(only) - set(WORKLOADS):
         sys.exit(f"error: no workload {sorted(unknown)}; there are {list(WORKLOADS)}")
+    if hasattr(os, "sched_setaffinity"):  # both sides on one core, since cores differ too
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print("| Workload | Ratio, median (range) | Decisions/s, ours / peer | Peak MB | Time in the env |")
     print("|---|---|---|---|---|")
     for name in only:
         work, ours, peer = WORKLOADS[name], [], []
         with new_process() as our_process, new_process() as peer_process:
             for _ in range(pairs):
-                job = our_process.submit(run_ours, work.script, work.env, work.our_steps, our_flags(work.script))
-                ours.append(job.result())
-                peer.append(peer_process.submit(run_peer, work.script, work.env, work.peer_steps).result())
+                ends = multiprocessing.Pipe()
+                watches = (
+                    Stopwatch(WARM_UP, work.our_steps, ends[0]),
+                    Stopwatch(WARM_UP, work.peer_steps, ends[1], True),
+                )
+                our_job = our_process.submit(run_ours, work.script, work.env, watches[0], our_flags(work.script))
+                peer.append(peer_process.submit(run_peer, work.script, work.env, watches[1]).result())
+                ours.append(our_job.result())
         ratios = [a["sps"] / b["sps"] for a, b in zip(ours, peer)]
         cells = [name, f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
         for key, form in (("sps", ",.0f"), ("peak_mb", ".0f"), ("env_share", ".0%")):

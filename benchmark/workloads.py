@@ -1,10 +1,13 @@
 """The envs of the speed comparison, and the stopwatch that both sides are timed by."""
 
 import time
+from multiprocessing.connection import Connection
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+
+TURNS = 8
 
 
 class Free(gym.Env):
@@ -31,21 +34,41 @@ class Free(gym.Env):
 
 
 class Stopwatch:
-    """Times the decisions from `warm_up` to `warm_up + steps`, counted over all copies, and the env's share."""
+    """Times `steps` decisions after `warm_up`, counted over all copies, and the env's share of that time.
 
-    def __init__(self, warm_up: int, steps: int) -> None:
-        self.warm_up, self.steps, self.count, self.in_env = warm_up, steps, 0, 0.0
-        self.marks: list[tuple[float, float]] = []
+    With a `baton`, a pipe to another process's stopwatch, the two take `TURNS` turns each. A shared machine changes
+    speed from second to second, and short turns let both sides meet the same conditions.
+    """
+
+    def __init__(self, warm_up: int, steps: int, baton: Connection | None = None, first: bool = False) -> None:
+        self.marks, self.baton, self.first = range(warm_up, warm_up + steps + 1, steps // TURNS), baton, first
+        self.count, self.in_env, self.totals = 0, 0.0, np.zeros(2)  # all seconds, and those in the env
+
+    def tick(self) -> None:
+        if self.count in self.marks:
+            if self.count != self.marks[0]:
+                self.totals += (time.perf_counter(), self.in_env) - self.began
+            if self.baton:
+                self.hand_over(self.baton)
+            self.began = np.array([time.perf_counter(), self.in_env])
+        self.count += 1
+
+    def hand_over(self, baton: Connection) -> None:
+        if not (self.first and self.count == self.marks[0]):  # the first side starts once the other is warm
+            baton.send(None)
+        if self.first or self.count != self.marks[-1]:  # the second side has the last turn
+            if not baton.poll(600):
+                raise TimeoutError("the other side has stopped")
+            baton.recv()
 
     def result(self) -> dict[str, float]:
-        seconds, in_env = np.subtract(self.marks[1], self.marks[0])
-        return {"sps": self.steps / seconds, "env_share": in_env / seconds}
+        return {"sps": (self.marks[-1] - self.marks[0]) / self.totals[0], "env_share": self.totals[1] / self.totals[0]}
 
 
 class Timed(gym.Wrapper):
     """Reports to `Timed.watch`, and offers the mask as `action_masks()`, which is where sb3-contrib wants it."""
 
-    watch = Stopwatch(0, 0)
+    watch = Stopwatch(0, TURNS)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         super().__init__(Free(**kwargs) if env_id == "Free" else gym.make(env_id, **kwargs))
@@ -64,9 +87,8 @@ class Timed(gym.Wrapper):
         return obs, self.info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        watch, start = self.watch, time.perf_counter()
-        if watch.count in (watch.warm_up, watch.warm_up + watch.steps):
-            watch.marks.append((start, watch.in_env))
+        self.watch.tick()
+        start = time.perf_counter()
         obs, reward, terminated, truncated, self.info = self.env.step(action)
-        watch.count, watch.in_env = watch.count + 1, watch.in_env + time.perf_counter() - start
+        self.watch.in_env += time.perf_counter() - start
         return obs, reward, terminated, truncated, self.info

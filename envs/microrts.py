@@ -127,6 +127,14 @@ def _raised_counters(report: str) -> tuple[str, ...]:
     return tuple(key for key, name in COUNTERS.items() if counts[name])
 
 
+@functools.cache
+def _one_hot(cell: tuple[int, ...]) -> np.ndarray:
+    """The 27 features of a cell, from its five integers."""
+    features = np.zeros(GROUP_SIZES.sum(), dtype=np.uint8)
+    features[GROUP_STARTS + np.minimum(cell, GROUP_SIZES - 1)] = 1
+    return features
+
+
 class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
     """Give one unit one order a step, for +1 a harvest and +1 a return to the base. The enemy never acts.
 
@@ -150,9 +158,8 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         self._nvec = [cells, 6, 4, 4, 4, 4, 7, cells]
         self.action_space = gym.spaces.MultiDiscrete(self._nvec)
         self.observation_space = gym.spaces.Box(0, 1, (size, size, depth), np.uint8)
-        # Where each group of each cell starts in the flattened observation, and its last value. Both (5, cells).
-        self._starts = GROUP_STARTS[:, None] + depth * np.arange(cells)
-        self._limits = np.repeat(GROUP_SIZES[:, None] - 1, cells, axis=1).astype(np.int32)
+        self._empty_map = np.tile(_one_hot((0,) * len(GROUP_SIZES)), (cells, 1))  # (cells, 27)
+        self._free_parameters = np.repeat([False, True, False], [cells, sum(self._nvec[1:-1]), cells])
         # The JVM waits for the first reset: AsyncVectorEnv builds one env in the parent and only then forks.
         self._client: Any = None
 
@@ -186,13 +193,9 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
     def action_masks(self) -> np.ndarray:
         """The paper's mask, (2 * cells + 29,): own idle units as the source, idle enemies as the attack cell."""
         self._require_game()
-        cells = self._nvec[0]
-        mask = np.ones(sum(self._nvec), dtype=bool)
-        mask[:cells] = self._sources()
-        targets = self._idle_units(ENEMY)
-        mask[-cells:] = targets
-        if not targets.any():
-            mask[-cells] = True  # with no enemy left, an attack on any cell does nothing
+        mask, first_target = self._free_parameters.copy(), -self._nvec[-1]
+        # With no enemy left, an attack on any cell does nothing.
+        mask.put(self._sources() + [first_target + cell for cell in self._idle_units(ENEMY) or [0]], True)
         return mask
 
     def conditional_action_mask(self, prefix: np.ndarray | Sequence[int]) -> np.ndarray:
@@ -203,10 +206,11 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         self._require_game()
         chosen = self._checked(prefix)
         if not chosen:
-            return self._sources()
-        source = chosen[0]
-        if self._planes[OWNER, source] == SELF and self._planes[CURRENT_ACTION, source] == NOOP:
-            self._source[0] = source
+            mask = np.zeros(self._nvec[0], dtype=bool)
+            mask.put(self._sources(), True)
+            return mask
+        if chosen[0] in self._idle_units(SELF):
+            self._source[0] = chosen[0]
             mask = np.asarray(memoryview(self._client.getUnitActionMasks(self._source_rows)[0])).astype(bool)
         else:
             # The engine throws for an empty cell and offers orders to a busy unit, so it is not asked.
@@ -227,8 +231,7 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         frame = np.full((self.size, side, self.size, side, 3), 235, dtype=np.uint8)  # (y, row, x, column, rgb)
         frame[:, 0] = frame[:, :, :, 0] = 200
         colours = ((60, 160, 80), (50, 100, 210), (210, 70, 60))  # by owner
-        for cell in np.flatnonzero(self._planes[UNIT_TYPE]):
-            _, load, owner, unit_type, _ = self._planes[:, cell]
+        for cell, (_, load, owner, unit_type, _) in self._units.items():
             tile = frame[cell // self.size, :, cell % self.size]  # (side, side, 3)
             margin = side // 4 if unit_type >= WORKER else side // 12
             tile[margin:-margin, margin:-margin] = colours[owner]
@@ -270,20 +273,20 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def _observe(self, response: Any) -> np.ndarray:
         # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
-        self._planes = np.asarray(memoryview(response.observation)).reshape(len(GROUP_SIZES), -1)  # (5, cells)
-        obs = np.zeros(self.observation_space.shape or (), dtype=np.uint8)  # (size, size, 27)
-        obs.ravel()[self._starts + np.minimum(self._planes, self._limits)] = 1
-        return obs
+        planes = np.asarray(memoryview(response.observation)).reshape(len(GROUP_SIZES), -1)  # (5, cells)
+        (cells,) = planes[UNIT_TYPE].nonzero()
+        self._units = dict(zip(cells.tolist(), zip(*planes.take(cells, 1).tolist())))  # cell -> its five integers
+        obs = self._empty_map.copy()
+        for cell, unit in self._units.items():  # there are few, and a pass over all cells would take longer
+            obs[cell] = _one_hot(unit)
+        return obs.reshape(self.size, self.size, -1)
 
-    def _idle_units(self, owner: int) -> np.ndarray:
-        return (self._planes[OWNER] == owner) & (self._planes[CURRENT_ACTION] == NOOP)  # (cells,)
+    def _idle_units(self, owner: int) -> list[int]:
+        return [cell for cell, unit in self._units.items() if unit[OWNER] == owner and unit[CURRENT_ACTION] == NOOP]
 
-    def _sources(self) -> np.ndarray:
-        mask = self._idle_units(SELF)
-        if not mask.any():
-            # A busy unit of our own is the one source whose no-op the engine does not count as invalid.
-            mask[np.argmax(self._planes[OWNER] == SELF)] = True
-        return mask
+    def _sources(self) -> list[int]:
+        # A busy unit of our own is the one source whose no-op the engine does not count as invalid.
+        return self._idle_units(SELF) or [next((cell for cell, unit in self._units.items() if unit[OWNER] == SELF), 0)]
 
 
 def scripted_worker(obs: np.ndarray) -> np.ndarray:

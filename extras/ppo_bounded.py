@@ -46,7 +46,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 
 
 @dataclass
@@ -108,30 +108,30 @@ def cast_inside(action: np.ndarray, bounds: np.ndarray, dtype: Any) -> np.ndarra
     low, high = bounds[..., 0, :], bounds[..., 1, :]
     nearest = np.minimum(np.maximum(action, low), high).astype(dtype)
     # BOUNDS: rounding to float32 can step over a float64 bound, and spend a hair more than there is.
+    if not np.count_nonzero(outside := (nearest < low) | (nearest > high)):
+        return nearest
     inward = np.nextafter(nearest, np.where(nearest < low, np.inf, -np.inf).astype(dtype))
-    return np.where(((nearest < low) | (nearest > high)) & (low <= inward) & (inward <= high), inward, nearest)
+    return np.where(outside & (low <= inward) & (inward <= high), inward, nearest)
 
 
-def bound_features(bounds: np.ndarray, device: torch.device) -> Tensor:
+def bound_features(bounds: np.ndarray) -> np.ndarray:
     """(..., 2 * action_size), on a log scale so that bounds of 1e6 do not swamp the observation."""
     # BOUNDS: the networks see them, since what a unit action means depends on them and the observation may not tell.
-    features = (np.sign(bounds) * np.log1p(np.abs(bounds))).reshape(*bounds.shape[:-2], -1)
-    return torch.as_tensor(features, dtype=torch.float32, device=device)
+    return np.copysign(np.log1p(np.abs(bounds)), bounds, dtype=np.float32).reshape(*bounds.shape[:-2], -1)
 
 
 class Conditioned(nn.Module):
-    """An MLP on an observation, with `extra` more numbers fed into its first hidden layer."""
+    """An MLP on an observation and `extra` more numbers. Images and Discrete observations are encoded first."""
 
     def __init__(self, obs_space: spaces.Space, extra: int, args: Args, outputs: int, gain: float) -> None:
         super().__init__()
-        width, *rest = args.hidden_sizes
-        self.obs_layer = network(obs_space, replace(args, hidden_sizes=()), width, gain=1.0)
-        self.extra_layer = Layers(nn.Linear(extra, width, bias=False))
-        hidden_space, rest_args = spaces.Box(0, np.inf, (width,)), replace(args, hidden_sizes=tuple(rest), cnn="none")
-        self.rest = network(hidden_space, rest_args, outputs, gain, activation=nn.SiLU)
+        self.encoder, size = Layers(nn.Flatten()), spaces.flatdim(obs_space)
+        if args.cnn != "none" or isinstance(obs_space, spaces.Discrete):
+            self.encoder = network(obs_space, replace(args, hidden_sizes=()), size := args.hidden_sizes[0], gain=1.0)
+        self.mlp = network(spaces.Box(-1, 1, (size + extra,)), replace(args, cnn="none"), outputs, gain, nn.SiLU)
 
-    def __call__(self, obs: Tensor, extra: Tensor) -> Tensor:
-        return self.rest(nn.functional.silu(self.obs_layer(obs) + self.extra_layer(extra)))
+    def __call__(self, obs: Tensor, *extra: Tensor) -> Tensor:
+        return self.mlp(torch.cat([self.encoder(obs), *extra], -1))
 
 
 class Agent(nn.Module):
@@ -158,7 +158,7 @@ class Agent(nn.Module):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Unit actions and the actions to send, each (num_envs, action_size). With no `rng`, the likeliest."""
         inputs = self.normalise(obs)
-        a, b = finite_array(self.shape_parameters(inputs, bound_features(bounds, inputs.device)))
+        a, b = finite_array(self.shape_parameters(inputs, torch.from_numpy(bound_features(bounds)).to(inputs.device)))
         # BOUNDS: a Beta has no mass outside (0, 1). The margin only keeps float32 from rounding to log(0).
         unit = rng.beta(1 + a, 1 + b).clip(1e-6, 1 - 1e-6).astype("f") if rng else a / (a + b)
         return unit, cast_inside(rescale(unit, bounds), bounds, self.dtype)
@@ -198,7 +198,7 @@ class Batch(NamedTuple):
 def make_batch(agent: Agent, rows: Row, units: np.ndarray, args: Args) -> Batch:
     """The rollout's decisions, scored in one pass, which is much faster than scoring each as it is made."""
     obs = agent.normalise(rows.obs)  # (num_steps + 1, num_envs, *obs_shape)
-    features = bound_features(rows.bounds, obs.device)
+    features = torch.from_numpy(bound_features(rows.bounds)).to(obs.device)
     values = finite_array(agent.critic(obs.flatten(0, 1), features.flatten(0, 1))).reshape(rows.done.shape)
     advantages = gae(rows, values, args.gamma, args.gae_lambda)
     decided = np.nonzero(~rows.done[:-1])
@@ -222,19 +222,18 @@ def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) ->
     return 0.5 * torch.max((newvalue - returns).square(), (v_clipped - returns).square()).mean()
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Metrics:
+def update(agent: Agent, optimizer: Adam, batch: Batch, args: Args) -> Metrics:
     """Several epochs on one batch. The metrics are those of the last minibatch."""
-    batch_size = len(batch.obs)
+    count = min(args.num_minibatches, len(batch.obs))
     for _ in range(args.update_epochs):
-        b_inds = torch.randperm(batch_size, device=batch.obs.device)
-        for mb_inds in b_inds.tensor_split(min(args.num_minibatches, batch_size)):
-            mb = Batch(*(column.index_select(0, mb_inds) for column in batch))
+        b_inds = torch.randperm(len(batch.obs), device=batch.obs.device)
+        for mb in map(Batch, *(column.index_select(0, b_inds).tensor_split(count) for column in batch)):
             newlogprob, entropy = agent.log_prob_and_entropy(mb.obs, mb.features, mb.units)
             logratio = newlogprob - mb.logprobs
             pg_loss = policy_loss(logratio.exp(), mb.advantages, args)
             newvalue = agent.critic(mb.obs, mb.features).view(-1)
             v_loss = value_loss(newvalue, mb.values, mb.values + mb.advantages, args)
-            descend(optimizer, pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
+            optimizer.descend(pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
         approx_kl = (logratio.expm1() - logratio).mean()
         if args.target_kl is not None and approx_kl > args.target_kl:
             break
@@ -257,12 +256,11 @@ def train(args: Args) -> dict[str, Any]:
         envs = run.envs
         agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
         agent.normalise.update(envs.row.obs)
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
+        optimizer = Adam(agent, eps=1e-5)
         run.restore(agent=agent, optimizer=optimizer)
 
         while run.goes_on():
-            lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = lrnow
+            optimizer.lr = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
 
             rollout, units, first_step = [envs.row], [], envs.global_step
             actions: list[np.ndarray] = []
@@ -276,7 +274,7 @@ def train(args: Args) -> dict[str, Any]:
             metrics = update(agent, optimizer, make_batch(agent, rows, np.array(units), args), args)
             metrics |= bound_metrics(np.array(actions)[~rows.done[:-1]], rows.bounds[:-1][~rows.done[:-1]])
             agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
-            run.log(metrics | {"charts/learning_rate": lrnow})
+            run.log(metrics | {"charts/learning_rate": optimizer.lr})
 
         result = evaluate(envs, lambda row: agent.act(row.obs, row.bounds, envs.rng if args.eval_sample else None)[1])
         return run.finish(result)
@@ -298,19 +296,32 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
-    """One gradient step, in which only this optimiser's parameters get gradients."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None  # what zero_grad does, in a fraction of its time
-    loss.backward(inputs=parameters)
-    if max_grad_norm is not None:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-    optimizer.step()
+class Adam(nn.Module):
+    """The kernel of torch.optim.Adam(fused=True) without that class, which costs a small network more than the step."""
+
+    def __init__(self, network: nn.Module, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.lr, self.eps, self.weights = 1e-3, eps, [p for p in network.parameters() if p.requires_grad]
+        sizes, zeros = [p.numel() for p in self.weights], self.weights[0].new_zeros
+        self.step, self.moments = nn.Buffer(zeros(())), nn.Buffer(zeros(2, sum(sizes)))
+        self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        grads, weights, *moments = zip(
+            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
+        )
+        if max_grad_norm is not None:
+            excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
+            grads = torch._foreach_div(grads, excess.clamp(min=1))
+        settings = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "amsgrad": False, "maximize": False}
+        steps = [self.step.add_(1)] * len(grads)
+        torch._fused_adam_(weights, grads, *moments, [], steps, lr=self.lr, eps=self.eps, **settings)  # type: ignore
 
 
-def finite_array(outputs: Tensor) -> np.ndarray:
-    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
+def finite_array(outputs: Tensor | np.ndarray) -> np.ndarray:
+    array = outputs if isinstance(outputs, np.ndarray) else outputs.numpy(force=True)
+    if np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
 
@@ -459,10 +470,9 @@ def parse_bounds(raw: Any, space: Any) -> np.ndarray:
         bounds[0], bounds[1] = space.low if low is None else low, space.high if high is None else high
     except (KeyError, TypeError, ValueError):
         raise InputError(f"expected bounds (low, high), as scalars or of shape {space.shape}, found {raw!r}") from None
-    low, high = bounds = bounds.reshape(2, -1)
-    if np.count_nonzero(wrong := ~(np.isfinite(bounds).all(0) & (low <= high))):
-        i = wrong.argmax()
-        raise InputError(f"action dimension {i} has bounds [{low[i]}, {high[i]}]: they must be finite, low <= high")
+    for i, (low, high) in enumerate(zip(*(bounds := bounds.reshape(2, -1)).tolist())):
+        if not -math.inf < low <= high < math.inf:
+            raise InputError(f"action dimension {i} has bounds [{low}, {high}]: they must be finite, low <= high")
     return bounds
 
 
@@ -814,7 +824,7 @@ class Run:
         if episodes:
             metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
-            self.writer.add_scalar(tag, value, step)
+            self.writer.add_scalar(tag, value.float().mean() if isinstance(value, Tensor) else value, step)
         self.recent.extend(episode["return"] for episode in episodes)
         recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
         self.bar.set_postfix_str(recent, refresh=False)

@@ -46,7 +46,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 
 
 @dataclass
@@ -103,20 +103,18 @@ class Args:
 
 def sample(logits: np.ndarray, mask: np.ndarray, nvec: list[int], rng: np.random.Generator | None) -> np.ndarray:
     """The argmax of logits plus Gumbel noise is an exact draw from their softmax. With no `rng`, the likeliest."""
+    noise = -np.log(rng.standard_exponential(mask.shape), dtype=np.float32) if rng else 0
     # MASK: illegal actions score -inf. Any finite score would beat a low enough legal logit.
-    scores = np.where(mask, logits, np.float64(-np.inf))
-    if rng:
-        scores[mask] += rng.gumbel(size=np.count_nonzero(mask))
-    action = np.empty((*mask.shape[:-1], len(nvec)), int)
-    for k, (a, b) in enumerate(pairwise([0, *accumulate(nvec)])):
-        action[..., k] = scores[..., a:b].argmax(-1)
-    return action
+    scores = np.where(mask, logits + noise, -np.inf)
+    if len(set(nvec)) == 1:
+        return scores.reshape(*mask.shape[:-1], len(nvec), -1).argmax(-1)
+    return np.stack([scores[..., a:b].argmax(-1) for a, b in pairwise([0, *accumulate(nvec)])], -1)
 
 
 def log_prob_and_entropy(logits: Tensor, mask: Tensor, nvec: list[int], action: Tensor) -> tuple[Tensor, Tensor]:
     """Those of the whole action, (...) each: the sums over its components."""
     # MASK: -inf gives an illegal action probability 0 and gradient 0, exactly.
-    logits = torch.where(mask, logits.float(), -math.inf)
+    logits = logits + torch.where(mask, 0.0, -math.inf)
     if len(nvec) == 1:
         logprobs = logits.log_softmax(-1)
     else:
@@ -229,7 +227,7 @@ def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) ->
     return 0.5 * torch.max((newvalue - returns).square(), (v_clipped - returns).square()).mean()
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, done: np.ndarray, args: Args) -> Metrics:
+def update(agent: Agent, optimizer: Adam, batch: Batch, done: np.ndarray, args: Args) -> Metrics:
     """Several epochs on one batch. The metrics are those of the last minibatch."""
     copies = np.flatnonzero(~done.all(0))
     for _ in range(args.update_epochs):
@@ -244,7 +242,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, done: n
             logratio, values, advantages = newlogprob - mb.logprobs[decided], mb.values[decided], mb.advantages[decided]
             pg_loss = policy_loss(logratio.exp(), advantages, args)
             v_loss = value_loss(newvalue, values, values + advantages, args)
-            descend(optimizer, pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
+            optimizer.descend(pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
         approx_kl = (logratio.expm1() - logratio).mean()
         if args.target_kl is not None and approx_kl > args.target_kl:
             break
@@ -268,12 +266,11 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
         agent.normalise.update(envs.row.obs)
         agent.forget(args.num_envs)
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
+        optimizer = Adam(agent, eps=1e-5)
         run.restore(agent=agent, optimizer=optimizer)
 
         while run.goes_on():
-            lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = lrnow
+            optimizer.lr = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
 
             rollout, first_step, actor_state = [envs.row], envs.global_step, agent.actor_state
             actions: list[np.ndarray] = []
@@ -286,7 +283,7 @@ def train(args: Args) -> dict[str, Any]:
             batch, metrics = make_batch(agent, rows, np.array(actions), actor_state, args)
             metrics |= update(agent, optimizer, batch, rows.done[:-1], args)
             agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
-            run.log(metrics | {"charts/learning_rate": lrnow})
+            run.log(metrics | {"charts/learning_rate": optimizer.lr})
 
         agent.forget(args.num_envs)  # MEMORY: evaluation starts new episodes
         # MASK: the network has learned nothing about illegal actions, so evaluation needs the mask too.
@@ -311,19 +308,32 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
-    """One gradient step, in which only this optimiser's parameters get gradients."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None  # what zero_grad does, in a fraction of its time
-    loss.backward(inputs=parameters)
-    if max_grad_norm is not None:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-    optimizer.step()
+class Adam(nn.Module):
+    """The kernel of torch.optim.Adam(fused=True) without that class, which costs a small network more than the step."""
+
+    def __init__(self, network: nn.Module, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.lr, self.eps, self.weights = 1e-3, eps, [p for p in network.parameters() if p.requires_grad]
+        sizes, zeros = [p.numel() for p in self.weights], self.weights[0].new_zeros
+        self.step, self.moments = nn.Buffer(zeros(())), nn.Buffer(zeros(2, sum(sizes)))
+        self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        grads, weights, *moments = zip(
+            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
+        )
+        if max_grad_norm is not None:
+            excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
+            grads = torch._foreach_div(grads, excess.clamp(min=1))
+        settings = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "amsgrad": False, "maximize": False}
+        steps = [self.step.add_(1)] * len(grads)
+        torch._fused_adam_(weights, grads, *moments, [], steps, lr=self.lr, eps=self.eps, **settings)  # type: ignore
 
 
-def finite_array(outputs: Tensor) -> np.ndarray:
-    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
+def finite_array(outputs: Tensor | np.ndarray) -> np.ndarray:
+    array = outputs if isinstance(outputs, np.ndarray) else outputs.numpy(force=True)
+    if np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
 
@@ -864,7 +874,7 @@ class Run:
         if episodes:
             metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
-            self.writer.add_scalar(tag, value, step)
+            self.writer.add_scalar(tag, value.float().mean() if isinstance(value, Tensor) else value, step)
         self.recent.extend(episode["return"] for episode in episodes)
         recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
         self.bar.set_postfix_str(recent, refresh=False)

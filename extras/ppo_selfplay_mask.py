@@ -31,7 +31,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -47,7 +47,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Metrics = dict[str, Any]  # TensorBoard tag -> number or one-element tensor
+Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 
 
 @dataclass
@@ -102,20 +102,18 @@ class Args:
 
 def sample(logits: np.ndarray, mask: np.ndarray, nvec: list[int], rng: np.random.Generator | None) -> np.ndarray:
     """The argmax of logits plus Gumbel noise is an exact draw from their softmax. With no `rng`, the likeliest."""
+    noise = -np.log(rng.standard_exponential(mask.shape), dtype=np.float32) if rng else 0
     # MASK: illegal actions score -inf. Any finite score would beat a low enough legal logit.
-    scores = np.where(mask, logits, np.float64(-np.inf))
-    if rng:
-        scores[mask] += rng.gumbel(size=np.count_nonzero(mask))
-    action = np.empty((*mask.shape[:-1], len(nvec)), int)
-    for k, (a, b) in enumerate(pairwise([0, *accumulate(nvec)])):
-        action[..., k] = scores[..., a:b].argmax(-1)
-    return action
+    scores = np.where(mask, logits + noise, -np.inf)
+    if len(set(nvec)) == 1:
+        return scores.reshape(*mask.shape[:-1], len(nvec), -1).argmax(-1)
+    return np.stack([scores[..., a:b].argmax(-1) for a, b in pairwise([0, *accumulate(nvec)])], -1)
 
 
 def log_prob_and_entropy(logits: Tensor, mask: Tensor, nvec: list[int], action: Tensor) -> tuple[Tensor, Tensor]:
     """Those of the whole action, (...) each: the sums over its components."""
     # MASK: -inf gives an illegal action probability 0 and gradient 0, exactly.
-    logits = torch.where(mask, logits.float(), -math.inf)
+    logits = logits + torch.where(mask, 0.0, -math.inf)
     if len(nvec) == 1:
         logprobs = logits.log_softmax(-1)
     else:
@@ -134,9 +132,12 @@ class Agent(nn.Module):
         self.actor = network(obs_space, args, sum(self.nvec), gain=0.01)
         self.critic = network(obs_space, args, 1, gain=1.0)
 
-    @torch.inference_mode()
+    @cached_property
+    def logits(self) -> Callable[[np.ndarray], np.ndarray]:
+        return numpy_forward(self.normalise, self.actor)
+
     def act(self, obs: np.ndarray, mask: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return sample(finite_array(self.actor(self.normalise(obs))), mask, self.nvec, rng)
+        return sample(self.logits(obs), mask, self.nvec, rng)
 
 
 class Row(NamedTuple):
@@ -219,19 +220,18 @@ def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) ->
     return 0.5 * torch.max((newvalue - returns).square(), (v_clipped - returns).square()).mean()
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Metrics:
+def update(agent: Agent, optimizer: Adam, batch: Batch, args: Args) -> Metrics:
     """Several epochs on one batch. The metrics are those of the last minibatch."""
-    batch_size = len(batch.obs)
+    count = min(args.num_minibatches, len(batch.obs))
     for _ in range(args.update_epochs):
-        b_inds = torch.randperm(batch_size, device=batch.obs.device)
-        for mb_inds in b_inds.tensor_split(min(args.num_minibatches, batch_size)):
-            mb = Batch(*(column.index_select(0, mb_inds) for column in batch))
+        b_inds = torch.randperm(len(batch.obs), device=batch.obs.device)
+        for mb in map(Batch, *(column.index_select(0, b_inds).tensor_split(count) for column in batch)):
             # MASK: the masks stored while sampling, so that the ratio compares one distribution, then and now.
             newlogprob, entropy = log_prob_and_entropy(agent.actor(mb.obs), mb.masks, agent.nvec, mb.actions)
             logratio = newlogprob - mb.logprobs
             pg_loss = policy_loss(logratio.exp(), mb.advantages, args)
             v_loss = value_loss(agent.critic(mb.obs).view(-1), mb.values, mb.values + mb.advantages, args)
-            descend(optimizer, pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
+            optimizer.descend(pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss, args.max_grad_norm)
         approx_kl = (logratio.expm1() - logratio).mean()
         if args.target_kl is not None and approx_kl > args.target_kl:
             break
@@ -256,13 +256,12 @@ def train(args: Args) -> dict[str, Any]:
             raise InputError(f"{args.env_id} is a Gymnasium env, and self-play needs a PettingZoo one: use ppo_mask.py")
         agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
         agent.normalise.update(envs.row.obs)
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
+        optimizer = Adam(agent, eps=1e-5)
         run.restore(agent=agent, optimizer=optimizer)
         waiting = Waiting(envs.row, envs.vector.call("num_players")[0], len(agent.nvec))
 
         while run.goes_on():
-            lrnow = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = lrnow
+            optimizer.lr = args.learning_rate * (1 - envs.global_step / args.total_timesteps if args.anneal_lr else 1)
 
             rollout, first_step = [envs.row], envs.global_step
             actions: list[np.ndarray] = []
@@ -276,7 +275,7 @@ def train(args: Args) -> dict[str, Any]:
             if len(batch.obs):  # in a very short rollout, every decision may still be waiting
                 metrics |= update(agent, optimizer, batch, args)
             agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
-            run.log(metrics | {"charts/learning_rate": lrnow})
+            run.log(metrics | {"charts/learning_rate": optimizer.lr})
 
         # MASK: the network has learned nothing about illegal actions, so evaluation needs the mask too.
         result = evaluate_seats(
@@ -304,19 +303,32 @@ class InputError(Exception):
     """A flag, env or checkpoint is wrong. The command line shows the message without a traceback."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float | None = None) -> None:
-    """One gradient step, in which only this optimiser's parameters get gradients."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None  # what zero_grad does, in a fraction of its time
-    loss.backward(inputs=parameters)
-    if max_grad_norm is not None:
-        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
-    optimizer.step()
+class Adam(nn.Module):
+    """The kernel of torch.optim.Adam(fused=True) without that class, which costs a small network more than the step."""
+
+    def __init__(self, network: nn.Module, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.lr, self.eps, self.weights = 1e-3, eps, [p for p in network.parameters() if p.requires_grad]
+        sizes, zeros = [p.numel() for p in self.weights], self.weights[0].new_zeros
+        self.step, self.moments = nn.Buffer(zeros(())), nn.Buffer(zeros(2, sum(sizes)))
+        self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
+        grads, weights, *moments = zip(
+            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
+        )
+        if max_grad_norm is not None:
+            excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
+            grads = torch._foreach_div(grads, excess.clamp(min=1))
+        settings = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0, "amsgrad": False, "maximize": False}
+        steps = [self.step.add_(1)] * len(grads)
+        torch._fused_adam_(weights, grads, *moments, [], steps, lr=self.lr, eps=self.eps, **settings)  # type: ignore
 
 
-def finite_array(outputs: Tensor) -> np.ndarray:
-    if np.count_nonzero(np.isfinite(array := outputs.numpy(force=True))) < array.size:
+def finite_array(outputs: Tensor | np.ndarray) -> np.ndarray:
+    array = outputs if isinstance(outputs, np.ndarray) else outputs.numpy(force=True)
+    if np.count_nonzero(np.isfinite(array)) < array.size:
         raise InputError("the network has diverged to NaN or infinity: lower --learning-rate or scale the rewards")
     return array
 
@@ -393,6 +405,29 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
             initialise(layer, gain if layer is layers[-1] else math.sqrt(2))
     return Layers(*layers)
+
+
+def numpy_forward(normalise: Normaliser, net: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """`net(normalise(obs))` as an array. A small MLP on a CPU runs in NumPy, which has far less overhead a call."""
+    in_torch = torch.inference_mode()(lambda obs: finite_array(net(normalise(obs))))
+    known = {nn.Linear, nn.Embedding, nn.Flatten, nn.Tanh, nn.ReLU}
+    if type(net) is not Layers or not {*map(type, net)} <= known or not normalise.mean.is_cpu:
+        return in_torch
+    # These are views of the tensors' memory, so they follow training.
+    mean, std = normalise.mean.numpy(), normalise.std.numpy()
+    layers = [(type(layer), [p.detach().numpy() for p in layer.parameters()]) for layer in net]
+    max_rows = 2**18 // max(weights[0].size for kind, weights in layers if kind is nn.Linear)  # or it starts threads
+
+    def forward(obs: np.ndarray) -> np.ndarray:
+        x = obs if normalise.discrete else ((obs.astype(np.float32) - mean) / std).reshape(len(obs), -1)
+        for kind, weights in layers:
+            if weights:
+                x = sum(weights[1:], x @ weights[0].T) if kind is nn.Linear else weights[0][x]
+            elif kind is not nn.Flatten:
+                x = np.tanh(x) if kind is nn.Tanh else np.maximum(x, 0)
+        return finite_array(x)
+
+    return lambda obs: forward(obs) if len(obs) <= max_rows else in_torch(obs)
 
 
 def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor) -> Metrics:
@@ -922,7 +957,7 @@ class Run:
         if episodes:
             metrics |= {f"charts/episodic_{key}": np.mean([e[key] for e in episodes]) for key in ("return", "length")}
         for tag, value in (metrics | {"charts/SPS": sps}).items():
-            self.writer.add_scalar(tag, value, step)
+            self.writer.add_scalar(tag, value.float().mean() if isinstance(value, Tensor) else value, step)
         self.recent.extend(episode["return"] for episode in episodes)
         recent = f"return {np.mean(self.recent):.4g}" if self.recent else "no episode has ended yet"
         self.bar.set_postfix_str(recent, refresh=False)

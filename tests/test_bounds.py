@@ -65,13 +65,16 @@ def test_acting_exploring_and_a_loaded_policy_stay_inside_and_finite(script, env
 
 def test_the_target_action_lies_inside_the_next_states_bounds(tmp_path, monkeypatch):
     batches, values = spy(monkeypatch, ddpg_bounded, "to_transitions"), spy(monkeypatch, ddpg_bounded.Agent, "q_value")
+    added, steps = spy(monkeypatch, ddpg_bounded.ReplayBuffer, "add"), spy(monkeypatch, ddpg_bounded.Envs, "step")
     DDPG.train(tmp_path, learning_rate=0.05)
     targets = [args for args, value in values if not value.requires_grad]
     assert len(targets) == len(batches) > 0
-    for ((_, (_, bounds, _, next_bounds, *_), _), _), (_, _, features, unit) in zip(batches, targets):
-        seen = (features.sign() * features.abs().expm1()).view(-1, 2, 2).numpy()
-        assert seen == pytest.approx(next_bounds, rel=1e-5) and seen != pytest.approx(bounds, rel=1e-5)
+    for (_, data), (_, _, features, unit) in zip(batches, targets):
+        assert features is data.next_features and not features.equal(data.features)
         assert ((unit >= 0) & (unit <= 1)).all()
+    for ((_, _, _, features, next_features, *_), _), (_, before), (_, after) in zip(added[1:], steps, steps[1:]):
+        assert next_features == pytest.approx(ddpg_bounded.bound_features(after.bounds[~before.done]))
+        assert features == pytest.approx(ddpg_bounded.bound_features(before.bounds[~before.done]))
 
 
 def test_ppo_ratios_start_at_one_even_with_zero_width(tmp_path, monkeypatch):
@@ -127,7 +130,7 @@ def test_bounds_that_disagree_ask_which(script, tmp_path, monkeypatch):
 @pytest.mark.parametrize("blind", [False, True])
 def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(script, blind, tmp_path, monkeypatch):
     if blind:
-        monkeypatch.setattr(script.module, "bound_features", lambda b, device: torch.zeros(*b.shape[:-2], 4))
+        monkeypatch.setattr(script.module, "bound_features", lambda bounds: np.zeros((*bounds.shape[:-2], 4), "f"))
     flags = (
         {"total_timesteps": 5000, "learning_starts": 500}
         if script is DDPG

@@ -99,7 +99,7 @@ def test_resume_goes_on_with_the_stored_network_and_new_seeds(script, tmp_path, 
     seeds = [args[2] for args, _ in restarts if args[1] == "begin"]  # training, evaluation, training, evaluation
     assert len({*seeds[0], *seeds[1], *seeds[2]}) == 9
     for name in (name for name in after["state"] if "optimizer" in name):
-        assert after["state"][name]["state"][0]["step"] > 2 * before["state"][name]["state"][0]["step"] - 2
+        assert after["state"][name]["step"] > 2 * before["state"][name]["step"] - 2
 
 
 def test_resuming_a_finished_run_restores_all_and_changes_nothing(script, tmp_path):
