@@ -34,6 +34,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import pairwise
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -61,7 +62,7 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env copy in the run's folder
-    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to add to episodes.csv
+    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to record in episodes.csv
     run_dir: str | None = None  # the run's folder (None: runs/{run_name})
     save_model: bool = True  # write checkpoint.pt
     checkpoint_seconds: float = 60.0  # time between checkpoints
@@ -108,11 +109,11 @@ def epsilon_greedy(q_values: np.ndarray, mask: np.ndarray, epsilon: float, rng: 
 class Agent(nn.Module):
     def __init__(self, obs_space: spaces.Space, action_space: spaces.Space, args: Args) -> None:
         super().__init__()
-        if not isinstance(action_space, spaces.Discrete):
-            raise InputError(f"DQN needs Discrete actions. For {action_space} use ppo_mask.py or ppo_full_mask.py")
         self.dueling = args.dueling
         self.normalise = Normaliser(obs_space)
-        self.q_network = network(obs_space, args, int(action_space.n) + args.dueling, gain=0.1, activation=nn.ReLU)
+        self.q_network = network(
+            obs_space, args, spaces.flatdim(action_space) + args.dueling, gain=0.1, activation=nn.ReLU
+        )
 
     def __call__(self, obs: Tensor) -> Tensor:
         """Q-values (batch_size, num_actions) of normalised observations."""
@@ -452,55 +453,35 @@ class Observations:
         return obs
 
 
-class Actions:
-    """Sees an action space as components of sizes `nvec`, and translates masks and actions."""
+class Choices:
+    """Translates the masks and actions of a Discrete space."""
 
-    def __init__(self, space: Any, mask_indices: bool = False) -> None:
-        if isinstance(space, spaces.MultiBinary):
-            space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=np.int8)
-        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            raise InputError(f"masks need Discrete, MultiDiscrete or MultiBinary, not {space}. Box: ddpg_bounded.py")
-        self.space, self.mask_indices, self.discrete = space, mask_indices, isinstance(space, spaces.Discrete)
-        self.nvec: list[int] = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        self.start, self.offsets, self.size = np.ravel(space.start), np.cumsum([0, *self.nvec[:-1]]), sum(self.nvec)
+    def __init__(self, space: Any, mask_indices: bool) -> None:
+        if not isinstance(space, spaces.Discrete):
+            raise InputError(f"DQN needs Discrete actions, not {space}: use ppo_mask.py, or ddpg_bounded.py for a Box")
+        self.space, self.mask_indices, self.size, self.start = space, mask_indices, int(space.n), int(space.start)
 
-    def to_env(self, indices: np.ndarray) -> Any:
-        if self.discrete:
-            return indices.item() + self.start.item()
-        return (indices + self.start).astype(self.space.dtype).reshape(self.space.shape)
+    def to_env(self, index: np.ndarray) -> int:
+        return index.item() + self.start
 
     def mask(self, raw: Any) -> np.ndarray:
-        """A new flat bool array from a mask in any of the accepted forms."""
-        if type(raw) is np.ndarray and raw.dtype.kind == "b" and raw.shape == (self.size,) and not self.mask_indices:
-            return raw.copy()
-        raw = raw.cpu().numpy() if isinstance(raw, Tensor) else raw
-        raw = list(raw) if self.mask_indices and isinstance(raw, set) else raw
-        if not isinstance(raw, list | tuple) and not np.ndim(raw):
-            raise InputError(f"expected a mask of {self.size} zeros and ones, found {raw!r}")
+        """A new bool array from a mask in any of the accepted forms."""
+        values = np.asarray(raw.cpu() if isinstance(raw, Tensor) else list(raw) if isinstance(raw, set) else raw)
         if self.mask_indices:
-            listed = [np.ravel(part) for part in ([raw] if self.discrete else raw)]
-            raw = [np.isin(np.arange(n) + start, part) for n, start, part in zip(self.nvec, self.start, listed)]
-            if len(listed) != len(self.nvec) or [part.sum() for part in raw] != [len(part) for part in listed]:
-                raise InputError(f"--mask-indices expects distinct actions of {self.space}, found {listed}")
-        if len(raw) and not isinstance(raw[0], np.generic | int) and np.ndim(raw[0]):
-            if (sizes := [len(part) for part in raw]) != self.nvec:
-                raise InputError(f"expected one mask per component, of sizes {self.nvec}, found {sizes}. {INDEX_HINT}")
-            raw = np.concatenate(raw, axis=None)
-        values = np.asarray(raw)
-        mask = values.astype(bool)
+            mask = np.isin(np.arange(self.size) + self.start, values)
+            if values.shape != (mask.sum(),):
+                raise InputError(f"--mask-indices expects distinct actions of {self.space}, found {values}")
+            return mask
+        mask = (values := values[0] if values.shape == (1, self.size) else values).astype(bool)
         if mask.shape != (self.size,) or (values.dtype != bool and np.count_nonzero(mask != values)):
-            found = f"{values.size} values {np.array2string(values, threshold=12)}"
+            found = f"{values.size} values {np.array2string(values, threshold=12)}" if values.ndim else repr(raw)
             raise InputError(f"expected a mask of {self.size} zeros and ones, 1 for legal, found {found}. {INDEX_HINT}")
         return mask
 
     def has_choice(self, mask: np.ndarray, required: bool = True) -> bool:
-        any_legal = mask if self.discrete else np.logical_or.reduceat(mask, self.offsets)
-        if (empty := np.count_nonzero(any_legal) < len(self.nvec)) and required:
-            raise InputError(
-                f"the mask is empty for action component {any_legal.argmin()}. Allow one value, which costs no "
-                "log-probability, entropy or gradient, or end the episode (for Gymnasium envs: --end-on-empty-mask)"
-            )
-        return not empty
+        if not (count := np.count_nonzero(mask)) and required:
+            raise InputError("the mask is empty. Allow one value, or end the episode (Gymnasium: --end-on-empty-mask)")
+        return bool(count)
 
 
 def look_up(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
@@ -520,7 +501,7 @@ def look_up(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     return value if kind == "attr" else None
 
 
-def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wanted: str) -> str:
+def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], parse: Callable[[Any], np.ndarray], wanted: str) -> str:
     """The source that holds the mask after a reset."""
     if wanted == "none":
         return wanted
@@ -528,11 +509,9 @@ def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wa
     while isinstance(layer, gym.Wrapper) and not any(hasattr(layer, name) for name in MASK_METHODS):
         layer = layer.env
     methods = [name for name in MASK_METHODS if hasattr(layer, name)] or MASK_METHODS
-    places = [f"method:{name}" for name in methods] + [
-        f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS
-    ]
-    places = [*places, "attr:action_mask"] if wanted == "auto" else [wanted]
-    found = {place: actions.mask(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
+    keys = [f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS]
+    places = [*(f"method:{name}" for name in methods), *keys, "attr:action_mask"] if wanted == "auto" else [wanted]
+    found = {place: parse(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
     if not found:
         raise InputError(
             f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(). Name its place "
@@ -660,8 +639,8 @@ class TurnCopy(Copy):
         if not self.source:
             self.turns = self.unwrapped if isinstance(self.unwrapped, Turns) else None
             self.turn_based, self.num_players = bool(self.turns), len(self.turns.seats) if self.turns else 1
-            self.actions = Actions(self.action_space, self.args.mask_indices)
-            self.source = find_mask(self.env, obs, info, self.actions, self.args.mask_source)
+            self.actions = Choices(self.action_space, self.args.mask_indices)
+            self.source = find_mask(self.env, obs, info, self.actions.mask, self.args.mask_source)
             self.observations = Observations(self.observation_space, self.source)
         self.totals, self.length = [0.0] * self.num_players, 0
         return self.row(obs, 0.0, False, False, info)
@@ -679,7 +658,7 @@ class TurnCopy(Copy):
         if not terminated:  # nothing is learned from a terminal observation or mask, so anything goes there
             self.obs, self.mask = self.observations(obs), self.read_mask(obs, info)
             # An empty mask cannot end a game of several players: the others would never get their last rewards.
-            may_end = not self.turns and self.length > 0 and getattr(self.args, "end_on_empty_mask", False)
+            may_end = not self.turns and self.length > 0 and self.args.end_on_empty_mask
             terminated = not truncated and not self.actions.has_choice(self.mask, not may_end)
         cut = self.length >= self.max_steps
         self.done = bool(terminated or truncated or cut)
@@ -756,9 +735,11 @@ def play(envs: Envs, policy: Callable[[Row], np.ndarray]) -> list[dict[str, Any]
 
 
 def evaluate(envs: Envs, policy: Callable[[Row], np.ndarray], name: str = "eval") -> dict[str, Any]:
-    returns = [episode["return"] for episode in play(envs, policy)]
-    mean, std = (float(np.mean(returns)), float(np.std(returns))) if returns else (None, None)
-    return {f"{name}_return_mean": mean, f"{name}_return_std": std}
+    if not (episodes := play(envs, policy)):
+        return {f"{name}_return_mean": None, f"{name}_return_std": None}
+    numeric = [key for key in ("return", *envs.args.log_info) if all(isinstance(e[key], Real) for e in episodes)]
+    means = {f"{name}_{key}_mean": float(np.mean([e[key] for e in episodes])) for key in numeric}
+    return means | {f"{name}_return_std": float(np.std([e["return"] for e in episodes]))}
 
 
 def evaluate_seats(envs: Envs, policy: Callable[[Row], np.ndarray], at_random: Callable[[Row], np.ndarray]) -> Metrics:
@@ -828,6 +809,17 @@ def load_state(part: Any, state: dict[str, Any]) -> None:
         raise InputError(f"the checkpoint was trained on other spaces; check the env's keywords. {error}") from error
 
 
+def start_wandb(args: Args, name: str, resumed_id: str | None) -> Any:
+    try:
+        import wandb
+
+        run: Any = {"id": resumed_id, "resume": "allow"} if resumed_id else {"name": name}
+        run |= {"entity": args.wandb_entity, "project": args.wandb_project_name, "config": asdict(args)}
+        return wandb.init(**run, sync_tensorboard=True, save_code=True)
+    except Exception as error:
+        raise InputError(f"--track failed: {error}. Install wandb and log in, or set WANDB_MODE=offline") from error
+
+
 class Run:
     """A run's envs, folder, logs and checkpoints. Whatever needs closing goes on `stack`."""
 
@@ -872,33 +864,21 @@ class Run:
 
     def open_logs(self) -> None:
         args, step, enter = self.args, self.envs.global_step, self.stack.enter_context
+        if args.track:  # first, so that a failed login leaves the folder free
+            self.wandb = enter(start_wandb(args, self.name, self.saved["wandb_id"]))
+            self.saved["wandb_id"] = self.wandb.id
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             (path := self.dir / "episodes.csv").touch(exist_ok=args.resume)  # of two runs started together, one wins
         except OSError as error:
             raise InputError(f"{self.dir} is taken or cannot be written: choose another --run-dir ({error})") from error
-        if args.track:
-            import wandb
-
-            self.wandb = wandb.init(
-                entity=args.wandb_entity,
-                project=args.wandb_project_name,
-                id=self.saved["wandb_id"],
-                name=None if self.saved["wandb_id"] else self.name,
-                config=asdict(args),
-                resume="allow",
-                sync_tensorboard=True,
-                save_code=True,
-            )
-            self.saved["wandb_id"] = enter(self.wandb).id
         # What was logged after the checkpoint is about to be played again, so both logs go back to it.
         self.writer = enter(SummaryWriter(self.dir, purge_step=step + 1 if args.resume else None))
         table = "".join(f"|{key}|{value}|\n" for key, value in asdict(args).items())
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{table}", step)
         self.rewind_episodes(path)
-        self.episodes = csv.DictWriter(
-            enter(path.open("a", 1, "utf-8", newline="")), self.columns, extrasaction="ignore"
-        )
+        file = enter(path.open("a", 1, "utf-8", newline=""))
+        self.episodes = csv.DictWriter(file, self.columns, extrasaction="ignore")
         self.bar = enter(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         self.recent: deque[float] = deque(maxlen=100)
 
@@ -982,7 +962,7 @@ def load_agent(run_dir: str | Path, env: gym.Env) -> tuple[Agent, Observations, 
 def load(run_dir: str | Path, env: gym.Env | pettingzoo.AECEnv) -> Callable[[Any, Any], Any]:
     """A trained greedy `policy(obs, mask)`, for observations and masks as `env` gives them."""
     agent, observations, args = load_agent(run_dir, env := TurnCopy.as_gymnasium(env))
-    actions, rng = Actions(env.action_space, args.mask_indices), np.random.default_rng()
+    actions, rng = Choices(env.action_space, args.mask_indices), np.random.default_rng()
 
     def policy(obs: Any, mask: Any) -> Any:
         actions.has_choice(mask := actions.mask(mask))

@@ -33,6 +33,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -60,7 +61,7 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env copy in the run's folder
-    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to add to episodes.csv
+    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to record in episodes.csv
     run_dir: str | None = None  # the run's folder (None: runs/{run_name})
     save_model: bool = True  # write checkpoint.pt
     checkpoint_seconds: float = 60.0  # time between checkpoints
@@ -564,7 +565,7 @@ def look_up(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     return value if kind == "attr" else None
 
 
-def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wanted: str) -> str:
+def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], parse: Callable[[Any], np.ndarray], wanted: str) -> str:
     """The source that holds the mask after a reset."""
     if wanted == "none":
         return wanted
@@ -572,11 +573,9 @@ def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wa
     while isinstance(layer, gym.Wrapper) and not any(hasattr(layer, name) for name in MASK_METHODS):
         layer = layer.env
     methods = [name for name in MASK_METHODS if hasattr(layer, name)] or MASK_METHODS
-    places = [f"method:{name}" for name in methods] + [
-        f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS
-    ]
-    places = [*places, "attr:action_mask"] if wanted == "auto" else [wanted]
-    found = {place: actions.mask(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
+    keys = [f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS]
+    places = [*(f"method:{name}" for name in methods), *keys, "attr:action_mask"] if wanted == "auto" else [wanted]
+    found = {place: parse(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
     if not found:
         raise InputError(
             f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(). Name its place "
@@ -675,7 +674,7 @@ class EnvCopy(Copy):
         return self.obs, self.mask, reward, bool(terminated), self.done, episode
 
     def find_source(self, obs: Any, info: dict[str, Any]) -> str:
-        return find_mask(self.env, obs, info, self.actions, self.args.mask_source)
+        return find_mask(self.env, obs, info, self.actions.mask, self.args.mask_source)
 
     def read_mask(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
         if self.source == "none":
@@ -746,9 +745,11 @@ def play(envs: Envs, policy: Callable[[Row], np.ndarray]) -> list[dict[str, Any]
 
 
 def evaluate(envs: Envs, policy: Callable[[Row], np.ndarray], name: str = "eval") -> dict[str, Any]:
-    returns = [episode["return"] for episode in play(envs, policy)]
-    mean, std = (float(np.mean(returns)), float(np.std(returns))) if returns else (None, None)
-    return {f"{name}_return_mean": mean, f"{name}_return_std": std}
+    if not (episodes := play(envs, policy)):
+        return {f"{name}_return_mean": None, f"{name}_return_std": None}
+    numeric = [key for key in ("return", *envs.args.log_info) if all(isinstance(e[key], Real) for e in episodes)]
+    means = {f"{name}_{key}_mean": float(np.mean([e[key] for e in episodes])) for key in numeric}
+    return means | {f"{name}_return_std": float(np.std([e["return"] for e in episodes]))}
 
 
 def check_args(args: Args) -> None:
@@ -801,6 +802,17 @@ def load_state(part: Any, state: dict[str, Any]) -> None:
         raise InputError(f"the checkpoint was trained on other spaces; check the env's keywords. {error}") from error
 
 
+def start_wandb(args: Args, name: str, resumed_id: str | None) -> Any:
+    try:
+        import wandb
+
+        run: Any = {"id": resumed_id, "resume": "allow"} if resumed_id else {"name": name}
+        run |= {"entity": args.wandb_entity, "project": args.wandb_project_name, "config": asdict(args)}
+        return wandb.init(**run, sync_tensorboard=True, save_code=True)
+    except Exception as error:
+        raise InputError(f"--track failed: {error}. Install wandb and log in, or set WANDB_MODE=offline") from error
+
+
 class Run:
     """A run's envs, folder, logs and checkpoints. Whatever needs closing goes on `stack`."""
 
@@ -845,33 +857,21 @@ class Run:
 
     def open_logs(self) -> None:
         args, step, enter = self.args, self.envs.global_step, self.stack.enter_context
+        if args.track:  # first, so that a failed login leaves the folder free
+            self.wandb = enter(start_wandb(args, self.name, self.saved["wandb_id"]))
+            self.saved["wandb_id"] = self.wandb.id
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             (path := self.dir / "episodes.csv").touch(exist_ok=args.resume)  # of two runs started together, one wins
         except OSError as error:
             raise InputError(f"{self.dir} is taken or cannot be written: choose another --run-dir ({error})") from error
-        if args.track:
-            import wandb
-
-            self.wandb = wandb.init(
-                entity=args.wandb_entity,
-                project=args.wandb_project_name,
-                id=self.saved["wandb_id"],
-                name=None if self.saved["wandb_id"] else self.name,
-                config=asdict(args),
-                resume="allow",
-                sync_tensorboard=True,
-                save_code=True,
-            )
-            self.saved["wandb_id"] = enter(self.wandb).id
         # What was logged after the checkpoint is about to be played again, so both logs go back to it.
         self.writer = enter(SummaryWriter(self.dir, purge_step=step + 1 if args.resume else None))
         table = "".join(f"|{key}|{value}|\n" for key, value in asdict(args).items())
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{table}", step)
         self.rewind_episodes(path)
-        self.episodes = csv.DictWriter(
-            enter(path.open("a", 1, "utf-8", newline="")), self.columns, extrasaction="ignore"
-        )
+        file = enter(path.open("a", 1, "utf-8", newline=""))
+        self.episodes = csv.DictWriter(file, self.columns, extrasaction="ignore")
         self.bar = enter(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         self.recent: deque[float] = deque(maxlen=100)
 

@@ -71,7 +71,7 @@ EVAL, WINS, TAXI, LOST, EXPLOIT, MAZE, HARVEST, KNAPSACK, SAVINGS = JUDGES
 
 SELFPLAY, LSTM, BETA = (f"extras/ppo_{name}.py" for name in ("selfplay_mask", "lstm_mask", "bounded"))
 SB3 = "ppo_mask.py --env-id sb3_contrib.common.envs:InvalidActionEnv"
-MINING = "--env-id envs:MicrortsMining10x10-v0 --total-timesteps 200000 --eval-episodes 16"
+MINING = "--env-id envs:MicrortsMining10x10-v0 --total-timesteps 200000 --eval-episodes 16 --sparse-obs"
 TICTACTOE, CONNECT_FOUR = "--env-id classic/tictactoe-v3", "--env-id classic/connect_four-v3 --eval-episodes 500"
 CARDS, FOUR = "--env-id envs:CardsAEC-v0 --eval-episodes 500", """--env-kwargs '{"num_players": 4}'"""
 POKER = "--total-timesteps 400000 --num-envs 64 --num-steps 16 --ent-coef 0.2 --clip-coef 0.05 --gae-lambda 1"

@@ -41,13 +41,15 @@ def main(only: tuple[Part, ...] = ("steps", "envs", "actions", "microrts")) -> N
         times = [1024e3 / run("ppo_mask", free(n), 15_360, flags)["sps"] for n in (130, 1300)]
         report("actions, ppo_mask from 130: ms per rollout and update", *times)
     if "microrts" in only:
-        print("\n| Map, ppo_mask --sparse-obs | Decisions/s | Time in the env |\n|---|---|---|")
+        print("\n| Map, ppo_mask --sparse-obs | Decisions/s, seeds 1 to 3 | Time in the env |\n|---|---|---|")
         for size in ("10x10", "24x24"):
+            env = {"env_id": f"envs:MicrortsMining{size}-v0"}
             # Java compiles the engine during the first steps, so the warm-up is long.
-            result = run(
-                "ppo_mask", {"env_id": f"envs:MicrortsMining{size}-v0"}, 40_960, {"sparse_obs": True}, warm_up=20_480
-            )
-            print(f"| {size} | {result['sps']:,.0f} | {result['env_share']:.0%} |", flush=True)
+            runs = [run("ppo_mask", env, 40_960, {"sparse_obs": True, "seed": seed}, 40_960) for seed in (1, 2, 3)]
+            cells = [
+                ", ".join(format(r[key], form) for r in runs) for key, form in (("sps", ".0f"), ("env_share", ".0%"))
+            ]
+            print(f"| {size} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

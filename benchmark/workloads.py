@@ -43,6 +43,7 @@ class Stopwatch:
     def __init__(self, warm_up: int, steps: int, baton: Connection | None = None, first: bool = False) -> None:
         self.marks, self.baton, self.first = range(warm_up, warm_up + steps + 1, steps // TURNS), baton, first
         self.count, self.in_env, self.totals = 0, 0.0, np.zeros(2)  # all seconds, and those in the env
+        self.began = np.zeros(2)
 
     def tick(self) -> None:
         if self.count in self.marks:

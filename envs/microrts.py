@@ -51,8 +51,6 @@ JVM_OPTIONS = (
     "-Xms16m",
     "-Xmn8m",
     "-Xmx256m",
-    "-XX:MaxInlineLevel=2",  # with less inlining the compiler warms up on far less CPU, to about the same speed
-    "-XX:FreqInlineSize=60",
     "-XX:-UsePerfData",  # no file per process in the temporary folder
     "-XX:-PrintWarnings",  # newer Javas call the next option deprecated
     "-XX:+DontYieldALot",  # the engine yields its core at every tick, which is slow on a busy machine

@@ -31,10 +31,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -60,7 +60,7 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env copy in the run's folder
-    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to add to episodes.csv
+    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to record in episodes.csv
     run_dir: str | None = None  # the run's folder (None: runs/{run_name})
     save_model: bool = True  # write checkpoint.pt
     checkpoint_seconds: float = 60.0  # time between checkpoints
@@ -132,12 +132,9 @@ class Agent(nn.Module):
         self.actor = network(obs_space, args, sum(self.nvec), gain=0.01)
         self.critic = network(obs_space, args, 1, gain=1.0)
 
-    @cached_property
-    def logits(self) -> Callable[[np.ndarray], np.ndarray]:
-        return numpy_forward(self.normalise, self.actor)
-
+    @torch.inference_mode()
     def act(self, obs: np.ndarray, mask: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return sample(self.logits(obs), mask, self.nvec, rng)
+        return sample(finite_array(self.actor(self.normalise(obs))), mask, self.nvec, rng)
 
 
 class Row(NamedTuple):
@@ -250,10 +247,8 @@ def update(agent: Agent, optimizer: Adam, batch: Batch, args: Args) -> Metrics:
 def train(args: Args) -> dict[str, Any]:
     """Train, evaluate, and return what result.json holds."""
     with ExitStack() as stack:
-        run = Run(args, TurnCopy, stack)
+        run = Run(args, GameCopy, stack)
         envs = run.envs
-        if not envs.vector.call("turn_based")[0]:
-            raise InputError(f"{args.env_id} is a Gymnasium env, and self-play needs a PettingZoo one: use ppo_mask.py")
         agent = Agent(envs.obs_space, envs.action_space, run.args).to(run.device)
         agent.normalise.update(envs.row.obs)
         optimizer = Adam(agent, eps=1e-5)
@@ -407,29 +402,6 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
     return Layers(*layers)
 
 
-def numpy_forward(normalise: Normaliser, net: Any) -> Callable[[np.ndarray], np.ndarray]:
-    """`net(normalise(obs))` as an array. A small MLP on a CPU runs in NumPy, which has far less overhead a call."""
-    in_torch = torch.inference_mode()(lambda obs: finite_array(net(normalise(obs))))
-    known = {nn.Linear, nn.Embedding, nn.Flatten, nn.Tanh, nn.ReLU}
-    if type(net) is not Layers or not {*map(type, net)} <= known or not normalise.mean.is_cpu:
-        return in_torch
-    # These are views of the tensors' memory, so they follow training.
-    mean, std = normalise.mean.numpy(), normalise.std.numpy()
-    layers = [(type(layer), [p.detach().numpy() for p in layer.parameters()]) for layer in net]
-    max_rows = 2**18 // max(weights[0].size for kind, weights in layers if kind is nn.Linear)  # or it starts threads
-
-    def forward(obs: np.ndarray) -> np.ndarray:
-        x = obs if normalise.discrete else ((obs.astype(np.float32) - mean) / std).reshape(len(obs), -1)
-        for kind, weights in layers:
-            if weights:
-                x = sum(weights[1:], x @ weights[0].T) if kind is nn.Linear else weights[0][x]
-            elif kind is not nn.Flatten:
-                x = np.tanh(x) if kind is nn.Tanh else np.maximum(x, 0)
-        return finite_array(x)
-
-    return lambda obs: forward(obs) if len(obs) <= max_rows else in_torch(obs)
-
-
 def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor) -> Metrics:
     parts = list(zip(logits.split(nvec, -1), masks.split(nvec, -1), actions.split(1, -1)))
     legal_probability = torch.stack([(part.softmax(-1) * mask).sum(-1) for part, mask, _ in parts]).prod(0)
@@ -541,7 +513,7 @@ def look_up(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
     return value if kind == "attr" else None
 
 
-def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wanted: str) -> str:
+def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], parse: Callable[[Any], np.ndarray], wanted: str) -> str:
     """The source that holds the mask after a reset."""
     if wanted == "none":
         return wanted
@@ -549,11 +521,9 @@ def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], actions: Actions, wa
     while isinstance(layer, gym.Wrapper) and not any(hasattr(layer, name) for name in MASK_METHODS):
         layer = layer.env
     methods = [name for name in MASK_METHODS if hasattr(layer, name)] or MASK_METHODS
-    places = [f"method:{name}" for name in methods] + [
-        f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS
-    ]
-    places = [*places, "attr:action_mask"] if wanted == "auto" else [wanted]
-    found = {place: actions.mask(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
+    keys = [f"{kind}:{key}" for kind in ("obs", "info") for key in SOURCE_KEYS]
+    places = [*(f"method:{name}" for name in methods), *keys, "attr:action_mask"] if wanted == "auto" else [wanted]
+    found = {place: parse(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
     if not found:
         raise InputError(
             f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(). Name its place "
@@ -665,24 +635,24 @@ class Turns(gym.Env):
         self.game.close()
 
 
-class TurnCopy(Copy):
+class GameCopy(Copy):
     """`begin` and `advance` give this copy's part of a Row, followed by the game that just ended or None."""
 
     @staticmethod
     def as_gymnasium(env: Any) -> gym.Env:
         if isinstance(env, pettingzoo.ParallelEnv):
             raise InputError(f"{env} has PettingZoo's Parallel API, where all move at once: use a turn-based AEC env")
-        if not isinstance(env, pettingzoo.AECEnv | gym.Env):
-            raise InputError(f"--env-id must give a PettingZoo AEC env or a Gymnasium env, not {env}")
-        return env if isinstance(env, gym.Env) else Turns(env)
+        if not isinstance(env, pettingzoo.AECEnv):
+            raise InputError(f"self-play needs a PettingZoo AEC env, not {env}. For a Gymnasium env use ppo_mask.py")
+        return Turns(env)
 
     def begin(self, seed: int | None) -> tuple[Any, ...]:
         obs, info = self.env.reset(seed=seed)
         if not self.source:
-            self.turns = self.unwrapped if isinstance(self.unwrapped, Turns) else None
-            self.turn_based, self.num_players = bool(self.turns), len(self.turns.seats) if self.turns else 1
+            self.turns = cast(Turns, self.unwrapped)
+            self.num_players = len(self.turns.seats)
             self.actions = Actions(self.action_space, self.args.mask_indices)
-            self.source = find_mask(self.env, obs, info, self.actions, self.args.mask_source)
+            self.source = find_mask(self.env, obs, info, self.actions.mask, self.args.mask_source)
             self.observations = Observations(self.observation_space, self.source)
         self.totals, self.length = [0.0] * self.num_players, 0
         return self.row(obs, 0.0, False, False, info)
@@ -694,17 +664,13 @@ class TurnCopy(Copy):
         return self.row(*self.env.step(self.actions.to_env(action)))
 
     def row(self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> tuple[Any, ...]:
-        reward = finite_reward(reward)
-        player = self.turns.player if self.turns else 0
+        player, reward = self.turns.player, finite_reward(reward)
         self.totals[player] += reward
         if not terminated:  # nothing is learned from a terminal observation or mask, so anything goes there
             self.obs, self.mask = self.observations(obs), self.read_mask(obs, info)
-            # An empty mask cannot end a game of several players: the others would never get their last rewards.
-            may_end = not self.turns and self.length > 0 and getattr(self.args, "end_on_empty_mask", False)
-            terminated = not truncated and not self.actions.has_choice(self.mask, not may_end)
+            self.actions.has_choice(self.mask, required=not truncated)
         cut = self.length >= self.max_steps
-        self.done = bool(terminated or truncated or cut)
-        self.over = (self.turns.over or cut) if self.turns else self.done
+        self.done, self.over = bool(terminated or truncated or cut), self.turns.over or cut
         game = self.episode(self.totals[0], self.length, info) | {"returns": self.totals} if self.over else None
         return player, self.obs, self.mask, reward, bool(terminated), self.done, game
 
@@ -843,6 +809,17 @@ def load_state(part: Any, state: dict[str, Any]) -> None:
         raise InputError(f"the checkpoint was trained on other spaces; check the env's keywords. {error}") from error
 
 
+def start_wandb(args: Args, name: str, resumed_id: str | None) -> Any:
+    try:
+        import wandb
+
+        run: Any = {"id": resumed_id, "resume": "allow"} if resumed_id else {"name": name}
+        run |= {"entity": args.wandb_entity, "project": args.wandb_project_name, "config": asdict(args)}
+        return wandb.init(**run, sync_tensorboard=True, save_code=True)
+    except Exception as error:
+        raise InputError(f"--track failed: {error}. Install wandb and log in, or set WANDB_MODE=offline") from error
+
+
 class Run:
     """A run's envs, folder, logs and checkpoints. Whatever needs closing goes on `stack`."""
 
@@ -887,33 +864,21 @@ class Run:
 
     def open_logs(self) -> None:
         args, step, enter = self.args, self.envs.global_step, self.stack.enter_context
+        if args.track:  # first, so that a failed login leaves the folder free
+            self.wandb = enter(start_wandb(args, self.name, self.saved["wandb_id"]))
+            self.saved["wandb_id"] = self.wandb.id
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             (path := self.dir / "episodes.csv").touch(exist_ok=args.resume)  # of two runs started together, one wins
         except OSError as error:
             raise InputError(f"{self.dir} is taken or cannot be written: choose another --run-dir ({error})") from error
-        if args.track:
-            import wandb
-
-            self.wandb = wandb.init(
-                entity=args.wandb_entity,
-                project=args.wandb_project_name,
-                id=self.saved["wandb_id"],
-                name=None if self.saved["wandb_id"] else self.name,
-                config=asdict(args),
-                resume="allow",
-                sync_tensorboard=True,
-                save_code=True,
-            )
-            self.saved["wandb_id"] = enter(self.wandb).id
         # What was logged after the checkpoint is about to be played again, so both logs go back to it.
         self.writer = enter(SummaryWriter(self.dir, purge_step=step + 1 if args.resume else None))
         table = "".join(f"|{key}|{value}|\n" for key, value in asdict(args).items())
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{table}", step)
         self.rewind_episodes(path)
-        self.episodes = csv.DictWriter(
-            enter(path.open("a", 1, "utf-8", newline="")), self.columns, extrasaction="ignore"
-        )
+        file = enter(path.open("a", 1, "utf-8", newline=""))
+        self.episodes = csv.DictWriter(file, self.columns, extrasaction="ignore")
         self.bar = enter(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
         self.recent: deque[float] = deque(maxlen=100)
 
@@ -1016,7 +981,7 @@ class MixedPolicy:
 
 def load(run_dir: str | Path, env: pettingzoo.AECEnv) -> MixedPolicy:
     """A trained policy for any seat, for observations and masks as `env` gives them."""
-    return MixedPolicy(run_dir, TurnCopy.as_gymnasium(env))
+    return MixedPolicy(run_dir, GameCopy.as_gymnasium(env))
 
 
 if __name__ == "__main__":
