@@ -182,10 +182,11 @@ class ReplayBuffer:
 
     def add(self, *columns: np.ndarray) -> None:
         self.columns = self.columns or [np.zeros((self.capacity, *new.shape[1:]), new.dtype) for new in columns]
-        places = np.arange(self.added, self.added + len(columns[0])) % self.capacity
+        start, end = self.added % self.capacity, self.added % self.capacity + len(columns[0])
+        places = slice(start, end) if end <= self.capacity else np.arange(start, end) % self.capacity
         for column, new in zip(self.columns, columns):
             column[places] = new
-        self.added += len(places)
+        self.added += end - start
 
     def sample(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
         places = rng.integers(min(self.added, self.capacity), size=batch_size)
@@ -603,6 +604,8 @@ class BoundedCopy(Copy):
         return self.obs, self.bounds, reward, bool(terminated), self.done, episode
 
     def read_bounds(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        if self.source == "none" and self.length:  # the Box's own do not move
+            return self.bounds
         if (raw := look_up_bounds(self.source, self.env, obs, info)) is None:
             raise InputError(f"the bounds are missing from {self.source}, where they were after the first reset")
         return parse_bounds(raw, self.action_space)

@@ -152,10 +152,11 @@ class ReplayBuffer:
 
     def add(self, *columns: np.ndarray) -> None:
         self.columns = self.columns or [np.zeros((self.capacity, *new.shape[1:]), new.dtype) for new in columns]
-        places = np.arange(self.added, self.added + len(columns[0])) % self.capacity
+        start, end = self.added % self.capacity, self.added % self.capacity + len(columns[0])
+        places = slice(start, end) if end <= self.capacity else np.arange(start, end) % self.capacity
         for column, new in zip(self.columns, columns):
             column[places] = new
-        self.added += len(places)
+        self.added += end - start
 
     def sample(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
         places = rng.integers(min(self.added, self.capacity), size=batch_size)
@@ -182,6 +183,8 @@ class Decisions:
 
     def settle(self, row: Row, action: np.ndarray, next_row: Row) -> tuple[np.ndarray, ...]:
         """Notes the decisions made at `row`, and returns the transitions that `next_row` completes."""
+        if len(self.waiting) == 1 and not np.count_nonzero(row.done):  # the usual step of one player needs no notes
+            return row.obs, next_row.obs, action, next_row.reward.astype("f"), next_row.mask, next_row.terminated
         movers = row.player, self.copies
         self.obs[movers], self.actions[movers], self.waiting[movers] = row.obs, action, ~row.done
         copies = np.flatnonzero(self.waiting[next_row.player, self.copies])
@@ -195,9 +198,10 @@ def td_target(
 ) -> Tensor:
     """The reward plus the discounted `target_q` of the next action that `chooser_q` likes best, (batch_size,)."""
     # MASK: an illegal action's Q-value is never trained, so a maximum that includes it is a maximum over noise.
-    next_actions = torch.where(next_masks, chooser_q, -math.inf).argmax(-1, keepdim=True)
-    # MASK: a state with no legal action is worth 0, even at a time limit. Unmasked Q-values avoid 0 * -inf there.
-    return rewards + gamma * target_q.gather(-1, next_actions).view(-1) * (~terminated & next_masks.any(-1))
+    best, next_actions = torch.where(next_masks, chooser_q, -math.inf).max(-1, keepdim=True)
+    # MASK: a state with no legal action is worth 0, even at a time limit. Multiplying -inf by 0 would give NaN.
+    next_values = target_q.gather(-1, next_actions).view(-1).masked_fill_(terminated | best.view(-1).isneginf(), 0)
+    return rewards.add(next_values, alpha=gamma)
 
 
 def update(agent: Agent, target: Agent, optimizer: Adam, data: list[np.ndarray], args: Args) -> Metrics:
@@ -209,8 +213,8 @@ def update(agent: Agent, target: Agent, optimizer: Adam, data: list[np.ndarray],
         chooser_q = agent(next_obs) if args.double_q else target_q
         next_masks = next_masks if args.mask_target else torch.ones_like(next_masks)
         targets = td_target(rewards, chooser_q, target_q, next_masks, terminated, args.gamma)
-    old_val = agent(obs).gather(-1, actions).view(-1)
-    loss = nn.functional.mse_loss(old_val, targets)
+    old_val = agent(obs).gather(-1, actions)
+    loss = nn.functional.mse_loss(old_val, targets.view(-1, 1))
     optimizer.descend(loss)
     return {"losses/td_loss": loss, "losses/q_values": old_val}
 

@@ -1,5 +1,7 @@
 """Small envs to try the scripts on. Importing this package registers their ids, as in `--env-id envs:Maze-v0`."""
 
+from typing import Any
+
 import gymnasium as gym
 import pettingzoo
 
@@ -9,5 +11,9 @@ gym.register("Harvest-v0", "envs.harvest:HarvestEnv")
 gym.register("Savings-v0", "envs.savings:SavingsEnv")
 gym.register("Cards-v0", "envs.cards:CardsEnv")
 pettingzoo.register("aec", "CardsAEC-v0", "envs.cards:CardsAEC")
+# The adapter checks its own use, and each wrapper would slow it down.
+UNWRAPPED: dict[str, Any] = {"disable_env_checker": True, "order_enforce": False}
 for size in (4, 10, 16, 24):
-    gym.register(f"MicrortsMining{size}x{size}-v0", "envs.microrts:MicrortsMiningEnv", kwargs={"size": size})
+    gym.register(
+        f"MicrortsMining{size}x{size}-v0", "envs.microrts:MicrortsMiningEnv", kwargs={"size": size}, **UNWRAPPED
+    )

@@ -9,7 +9,6 @@ The engine is Java and GPL-3.0, so it is an optional install; docs/microrts.md i
 import functools
 import gc
 import importlib.metadata
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ MAPS = {
     24: "maps/24x24/basesWorkers24x24R20.xml",
 }
 MAX_STEPS = 200
-FRAME_SKIP = 9  # ticks after the one that takes the order, so a step is 10 ticks: one move, harvest or return
+TICKS = 10  # of the game in one step: the time of one move, harvest or return
 
 # The engine describes a cell by five integers, and each becomes a one-hot group of the observation.
 HIT_POINTS, RESOURCES, OWNER, UNIT_TYPE, CURRENT_ACTION = range(5)
@@ -39,9 +38,9 @@ DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))  # (dy, dx): up, right, down, le
 
 # The paper's name for each of the engine's counters.
 COUNTERS = {
-    "a_null": "num_invalid_action_null",
-    "a_owner": "num_invalid_action_ownership",
-    "a_busy": "num_invalid_action_busy_unit",
+    "a_null": "numInvalidActionNull",
+    "a_owner": "numInvalidActionOwnership",
+    "a_busy": "numInvalidActionBusyUnit",
 }
 
 JVM_OPTIONS = (
@@ -52,8 +51,6 @@ JVM_OPTIONS = (
     "-Xmn8m",
     "-Xmx256m",
     "-XX:-UsePerfData",  # no file per process in the temporary folder
-    "-XX:-PrintWarnings",  # newer Javas call the next option deprecated
-    "-XX:+DontYieldALot",  # the engine yields its core at every tick, which is slow on a busy machine
 )
 
 _jvm_pid: int | None = None  # the process that started the JVM
@@ -118,11 +115,11 @@ def _start_jvm(folder: Path) -> None:
     system.setErr(silence)
 
 
-@functools.cache  # the engine has only a handful of different reports, so each is parsed once
-def _raised_counters(report: str) -> tuple[str, ...]:
-    """The counters that went up in one step, from the engine's JSON report."""
-    counts = json.loads(report)["invalid_action_stats"]
-    return tuple(key for key, name in COUNTERS.items() if counts[name])
+def _field(java_object: Any, name: str) -> Any:
+    """A field that is not public."""
+    field = java_object.getClass().getDeclaredField(name)
+    field.setAccessible(True)
+    return field
 
 
 @functools.cache
@@ -168,7 +165,9 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
             self._connect()
         self._steps = 0
         self._totals: dict[str, Any] = {**dict.fromkeys(COUNTERS, 0), "unpenalised_return": 0.0}
-        return self._observe(self._client.reset()), dict(self._totals)
+        self._game = self._start.clone()  # the client's own reset would parse the map's file again
+        _field(self._client, "gs").set(self._client, self._game)
+        return self._observe(), dict(self._totals)
 
     def step(self, action: np.ndarray | Sequence[int]) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._require_game()
@@ -176,17 +175,27 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         if len(order) != len(self._nvec):
             raise ValueError(f"An action has {len(self._nvec)} components, but got {order}")
         self._order[:] = order
-        response = self._client.step(self._orders, FRAME_SKIP)
+        # What the client's own step does, less its JSON, its copies of the map and the no-ops of idle units at each
+        # tick, which take most of its time. A test plays the two side by side.
+        parsed = self._parse(self._orders, self._game, self._unit_types, 0)
+        issued, invalid = parsed.m_a, parsed.m_b
+        self._game.issueSafe(issued)  # which turns an illegal order into a no-op
+        works = order[1] in (HARVEST, RETURN) and not issued.isEmpty()
+        reward = float(works and issued.getActions().get(0).m_b.getType() == order[1])
+        cycle = self._game.cycle
+        for _ in range(TICKS):
+            cycle()
         self._steps += 1
 
-        reward = float(response.reward[0])
         self._totals["unpenalised_return"] += reward
         # All three counters are about the source cell. A bad type or parameter only wastes time.
-        for key in _raised_counters(str(response.info)):
-            self._totals[key] += 1
-            reward += self.r_invalid
-        terminated = bool(response.done[0])  # no pile is left
-        return self._observe(response), reward, terminated, self._steps >= MAX_STEPS, dict(self._totals)
+        for key, name in COUNTERS.items():
+            if getattr(invalid, name):
+                self._totals[key] += 1
+                reward += self.r_invalid
+        obs = self._observe()
+        terminated = all(unit[UNIT_TYPE] != PILE for unit in self._units.values())
+        return obs, reward, terminated, self._steps >= MAX_STEPS, dict(self._totals)
 
     def action_masks(self) -> np.ndarray:
         """The paper's mask, (2 * cells + 29,): own idle units as the source, idle enemies as the attack cell."""
@@ -248,6 +257,9 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         mining = jpype.JClass("ai.rewardfunction.ResourceGatherRewardFunction")()
         rewards = jpype.JClass("ai.rewardfunction.RewardFunctionInterface")[:]([mining])
         self._client = jpype.JClass("tests.JNIClient")(rewards, str(self._folder), MAPS[self.size])
+        self._client.reset()
+        self._start, self._unit_types = (_field(self._client, name).get(self._client) for name in ("gs", "utt"))
+        self._parse = jpype.JClass("rts.PlayerAction").fromActionArrays
         # Java arrays that are filled in place, which is faster than converting nested lists at every call.
         self._orders = jpype.JInt[:, :]([[0] * len(self._nvec)])  # int[1][8]
         self._source_rows = jpype.JInt[:, :]([[0]])  # int[1][1]
@@ -269,9 +281,9 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
                 raise ValueError(f"{values} is outside the action space {self.action_space}")
         return values
 
-    def _observe(self, response: Any) -> np.ndarray:
+    def _observe(self) -> np.ndarray:
         # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
-        planes = np.asarray(memoryview(response.observation)).reshape(len(GROUP_SIZES), -1)  # (5, cells)
+        planes = np.asarray(memoryview(self._game.getMatrixObservation())).reshape(len(GROUP_SIZES), -1)  # (5, cells)
         (cells,) = planes[UNIT_TYPE].nonzero()
         self._units = dict(zip(cells.tolist(), zip(*planes.take(cells, 1).tolist())))  # cell -> its five integers
         obs = self._empty_map.copy()

@@ -590,6 +590,8 @@ class BoundedCopy(Copy):
         return self.obs, self.bounds, reward, bool(terminated), self.done, episode
 
     def read_bounds(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        if self.source == "none" and self.length:  # the Box's own do not move
+            return self.bounds
         if (raw := look_up_bounds(self.source, self.env, obs, info)) is None:
             raise InputError(f"the bounds are missing from {self.source}, where they were after the first reset")
         return parse_bounds(raw, self.action_space)

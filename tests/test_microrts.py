@@ -9,6 +9,7 @@ The 4x4 map starts as below: R is a pile of 20, W and B our worker and base, w a
 """
 
 import importlib.metadata
+import json
 import subprocess
 import sys
 import textwrap
@@ -334,3 +335,31 @@ def test_the_jvm_is_silent_and_leaves_signals_to_python():
         assert seen == [signal.SIGINT, signal.SIGTERM]
     """)
     assert (result.stdout, result.stderr) == ("", "")
+
+
+@needs_engine
+@pytest.mark.parametrize("size", [4, 10, 16, 24])
+@pytest.mark.parametrize("masking", ["full", "paper", "none", "mostly scripted"])
+def test_a_step_is_that_of_the_engines_own_client(size, masking):
+    ours, theirs, rng = MicrortsMiningEnv(size), started(size)._client, np.random.default_rng(size)
+    nvec, earned = ours.action_space.nvec, 0
+    for _ in range(4 if size == 4 else 1):
+        (obs, info), _ = ours.reset(), theirs.reset()
+        for _ in range(200):
+            if masking == "full":
+                action = draw_under_full_mask(ours, rng)
+            elif masking == "mostly scripted" and rng.random() < 0.8 and obs[..., 17][obs[..., 11] > 0].any():
+                action = scripted_worker(obs)
+            else:
+                mask = ours.action_masks() | (masking == "none")
+                action = np.array([rng.choice(values) for values in allowed(mask, nvec)])
+            before, response = info, theirs.step([np.asarray(action).tolist()], 9)
+            obs, reward, terminated, _, info = ours.step(action)
+            planes = np.minimum(np.array(response.observation), np.array([4, 4, 2, 7, 5])[:, None, None])
+            assert ([part.argmax(-1) for part in np.split(obs, [5, 10, 13, 21], -1)] == planes).all()
+            assert (reward, terminated) == (response.reward[0], response.done[0])
+            counts = json.loads(str(response.info))["invalid_action_stats"]
+            for key, name in {"a_null": "null", "a_owner": "ownership", "a_busy": "busy_unit"}.items():
+                assert info[key] - before[key] == counts[f"num_invalid_action_{name}"]
+            earned += reward
+    assert earned > 10 or masking != "mostly scripted"
