@@ -31,9 +31,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -79,7 +78,7 @@ class Args:
     mask_source: str = "auto"  # auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME
     mask_indices: bool = False  # the env lists its legal action numbers in place of a 0/1 mask
     end_on_empty_mask: bool = False  # a state with no legal action ends the episode, in place of being an error
-    masking: Literal["on", "naive", "off"] = "on"  # ablations: naive masks sampling but not the loss, off neither
+    masking: Literal["on", "naive", "off"] = "on"  # ablations: naive leaves the loss unmasked, off the sampling too
 
     total_timesteps: int = 100_000  # decisions to train on
     learning_rate: float = 2e-3  # Adam's step size
@@ -137,12 +136,9 @@ class Agent(nn.Module):
         self.critic = network(obs_space, args, 1, gain=1.0)
         self.normalise = make_sparse(obs_space, self.actor, self.critic) if args.sparse_obs else Normaliser(obs_space)
 
-    @cached_property
-    def logits(self) -> Callable[[np.ndarray], np.ndarray]:
-        return numpy_forward(self.normalise, self.actor)
-
     def act(self, obs: np.ndarray, mask: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return sample(self.logits(obs), mask, self.nvec, rng)
+        logits = numpy_forward(self.normalise, self.actor)(obs)  # self.actor(self.normalise(obs)), but quicker
+        return sample(logits, mask, self.nvec, rng)
 
 
 class Row(NamedTuple):
@@ -274,6 +270,7 @@ def train(args: Args) -> dict[str, Any]:
 SCRIPT = "ppo_mask"  # marks this script's checkpoints, whatever the file is called
 NETWORK_FLAGS = ("hidden_sizes", "cnn", "sparse_obs")  # these come from the checkpoint when there is one
 FORMAT_VERSION = 1
+NUMBER = float | int | np.number | np.bool_
 SOURCE_KEYS = ("action_mask", "valid_actions")  # looked for in the observation and in info
 MASK_METHODS = ("action_masks", "valid_action_mask")
 INDEX_HINT = "If the env lists its legal action numbers, add --mask-indices"
@@ -294,10 +291,10 @@ class Adam(nn.Module):
         self.slots = [(p, *pair.view(2, *p.shape)) for p, pair in zip(self.weights, self.moments.split(sizes, 1))]
 
     def descend(self, loss: Tensor, max_grad_norm: float | None = None) -> None:
+        """zero_grad, backward, clip_grad_norm_ and step in one. No other network's weights get gradients."""
         found = torch.autograd.grad(loss, self.weights, allow_unused=True)
-        grads, weights, *moments = zip(
-            *((g.contiguous(), *slot) for g, slot in zip(found, self.slots) if g is not None)
-        )
+        used = [(grad.contiguous(), *slot) for grad, slot in zip(found, self.slots) if grad is not None]
+        grads, weights, *moments = zip(*used)
         if max_grad_norm is not None:
             excess = torch.stack(torch._foreach_norm(grads)).norm() / max_grad_norm
             grads = torch._foreach_div(grads, excess.clamp(min=1))
@@ -336,6 +333,7 @@ class Normaliser(nn.Module):
         self.std.copy_(self.var.sqrt().clamp(min=1))
 
     def __call__(self, obs: np.ndarray) -> Tensor:
+        """If the script has a `numpy_forward`, that repeats this formula: edit both."""
         if self.discrete:
             return torch.from_numpy(obs).to(self.mean.device)
         return torch.from_numpy(obs.astype(np.float32)).to((mean := self.mean).device).sub_(mean).div_(self.std)
@@ -431,6 +429,7 @@ def make_sparse(space: spaces.Space, *networks: Layers) -> SparseNormaliser:
     return SparseNormaliser(space)
 
 
+@lru_cache(32)
 def numpy_forward(normalise: Normaliser, net: Any) -> Callable[[np.ndarray], np.ndarray]:
     """`net(normalise(obs))` as an array. A small MLP on a CPU runs in NumPy, which has far less overhead a call."""
     in_torch = torch.inference_mode()(lambda obs: finite_array(net(normalise(obs))))
@@ -608,6 +607,8 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> Any:
 class Copy(gym.Wrapper):
     """One copy of the env. It lives in a worker process under --async-envs, so all requests go through `serve`."""
 
+    as_gymnasium: Callable[[Any], gym.Env]
+
     def __init__(self, args: Args, index: int, main_pid: int) -> None:
         record = args.capture_video and index == 0
         env = make_env(args.env_id, json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if record else {}))
@@ -615,12 +616,6 @@ class Copy(gym.Wrapper):
         if record:
             self.env = gym.wrappers.RecordVideo(self.env, f"{args.run_dir}/videos", name_prefix=f"{time.time():.0f}")
         self.args, self.index, self.in_worker, self.source = args, index, os.getpid() != main_pid, ""
-
-    @staticmethod
-    def as_gymnasium(env: Any) -> gym.Env:
-        if not isinstance(env, gym.Env):
-            raise InputError(f"{env} is no Gymnasium env. For PettingZoo: dqn_mask.py or extras/ppo_selfplay_mask.py")
-        return env
 
     def serve(self, method: str, values: Any) -> Any:
         """Gymnasium sends all copies the same arguments, so each picks its own. A str that comes back is an error."""
@@ -648,6 +643,12 @@ class Copy(gym.Wrapper):
 
 class EnvCopy(Copy):
     """`begin` and `advance` give this copy's part of a Row, followed by the episode that just ended or None."""
+
+    @staticmethod
+    def as_gymnasium(env: Any) -> gym.Env:
+        if not isinstance(env, gym.Env):
+            raise InputError(f"{env} is no Gymnasium env. For PettingZoo: dqn_mask.py or extras/ppo_selfplay_mask.py")
+        return env
 
     def begin(self, seed: int | None) -> tuple[Any, ...]:
         obs, info = self.env.reset(seed=seed)
@@ -747,7 +748,7 @@ def play(envs: Envs, policy: Callable[[Row], np.ndarray]) -> list[dict[str, Any]
 def evaluate(envs: Envs, policy: Callable[[Row], np.ndarray], name: str = "eval") -> dict[str, Any]:
     if not (episodes := play(envs, policy)):
         return {f"{name}_return_mean": None, f"{name}_return_std": None}
-    numeric = [key for key in ("return", *envs.args.log_info) if all(isinstance(e[key], Real) for e in episodes)]
+    numeric = [key for key in ("return", *envs.args.log_info) if all(isinstance(e[key], NUMBER) for e in episodes)]
     means = {f"{name}_{key}_mean": float(np.mean([e[key] for e in episodes])) for key in numeric}
     return means | {f"{name}_return_std": float(np.std([e["return"] for e in episodes]))}
 
@@ -826,7 +827,7 @@ class Run:
             self.saved = read_checkpoint(self.dir)
             if args.env_id != (stored_id := self.saved["args"]["env_id"]):
                 raise InputError(f"{self.dir} was trained with --env-id {stored_id}, not {args.env_id}")
-            args = replace(args, **{flag: self.saved["args"][flag] for flag in NETWORK_FLAGS})
+            args = replace(args, **{flag: self.saved["args"].get(flag, getattr(Args, flag)) for flag in NETWORK_FLAGS})
         elif any((self.dir / name).exists() for name in taken):
             raise InputError(f"{self.dir} is taken: choose another --run-dir, or --resume if it holds a checkpoint")
         elif args.resume:
@@ -885,7 +886,7 @@ class Run:
 
     def on_signal(self, signum: int, _: Any) -> None:
         self.signum = signum  # acted on between updates, where the state is whole
-        signal.signal(signum, signal.SIG_DFL)  # a second one kills at once
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a further Ctrl-C kills at once; schedulers may repeat SIGTERM
 
     def goes_on(self) -> bool:
         """Whether to train further. Saves when a checkpoint is due, and exits if a signal came."""

@@ -167,7 +167,8 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         self._totals: dict[str, Any] = {**dict.fromkeys(COUNTERS, 0), "unpenalised_return": 0.0}
         self._game = self._start.clone()  # the client's own reset would parse the map's file again
         _field(self._client, "gs").set(self._client, self._game)
-        return self._observe(), dict(self._totals)
+        self._observe()
+        return self._obs.copy(), dict(self._totals)
 
     def step(self, action: np.ndarray | Sequence[int]) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._require_game()
@@ -180,8 +181,8 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         parsed = self._parse(self._orders, self._game, self._unit_types, 0)
         issued, invalid = parsed.m_a, parsed.m_b
         self._game.issueSafe(issued)  # which turns an illegal order into a no-op
-        works = order[1] in (HARVEST, RETURN) and not issued.isEmpty()
-        reward = float(works and issued.getActions().get(0).m_b.getType() == order[1])
+        kind = NOOP if order[1] == NOOP or issued.isEmpty() else issued.getActions().get(0).m_b.getType()
+        reward = float(kind in (HARVEST, RETURN))
         cycle = self._game.cycle
         for _ in range(TICKS):
             cycle()
@@ -193,9 +194,10 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
             if getattr(invalid, name):
                 self._totals[key] += 1
                 reward += self.r_invalid
-        obs = self._observe()
+        if kind != NOOP or any(unit[CURRENT_ACTION] != NOOP for unit in self._units.values()):  # or nothing changed
+            self._observe()
         terminated = all(unit[UNIT_TYPE] != PILE for unit in self._units.values())
-        return obs, reward, terminated, self._steps >= MAX_STEPS, dict(self._totals)
+        return self._obs.copy(), reward, terminated, self._steps >= MAX_STEPS, dict(self._totals)
 
     def action_masks(self) -> np.ndarray:
         """The paper's mask, (2 * cells + 29,): own idle units as the source, idle enemies as the attack cell."""
@@ -281,7 +283,7 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
                 raise ValueError(f"{values} is outside the action space {self.action_space}")
         return values
 
-    def _observe(self) -> np.ndarray:
+    def _observe(self) -> None:
         # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
         planes = np.asarray(memoryview(self._game.getMatrixObservation())).reshape(len(GROUP_SIZES), -1)  # (5, cells)
         (cells,) = planes[UNIT_TYPE].nonzero()
@@ -289,7 +291,7 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         obs = self._empty_map.copy()
         for cell, unit in self._units.items():  # there are few, and a pass over all cells would take longer
             obs[cell] = _one_hot(unit)
-        return obs.reshape(self.size, self.size, -1)
+        self._obs = obs.reshape(self.size, self.size, -1)
 
     def _idle_units(self, owner: int) -> list[int]:
         return [cell for cell, unit in self._units.items() if unit[OWNER] == owner and unit[CURRENT_ACTION] == NOOP]

@@ -64,6 +64,16 @@ def test_numpy_gives_torchs_outputs_and_follows_training(space, activation, rows
     assert forward(obs[:rows]) == pytest.approx(after[:rows].numpy(), abs=1e-5)
 
 
+def test_a_snapshot_of_an_agent_acts_with_its_own_weights():
+    agent = ppo_mask.Agent(spaces.Discrete(1), spaces.Discrete(2), ppo_mask.Args())
+    inputs = np.zeros(1, int), np.ones((1, 2), bool), None
+    agent.actor[-1].bias.data[0] = 9
+    assert agent.act(*inputs).item() == 0
+    snapshot = deepcopy(agent)
+    agent.actor[-1].bias.data[1] = 99
+    assert (agent.act(*inputs).item(), snapshot.act(*inputs).item()) == (1, 0)
+
+
 def test_sparse_inputs_train_as_dense_ones_in_another_order():
     dense, obs = seeded_network(BOARD), samples(BOARD, 40)
     obs[:, 10:] = obs[0, 10:]  # the second half of the board never varies
