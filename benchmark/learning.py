@@ -1,9 +1,9 @@
 """Every learning result in the docs: trains with the ordinary command lines, then judges the saved policy.
 
     python -m benchmark.learning --only ppo-taxi dqn-taxi
-    python -m benchmark.learning --table
 
 Results go into benchmark/results/learning.csv, one row per case and seed, replacing that row's earlier value.
+`python -m benchmark.report` then puts them into the docs.
 """
 
 import csv
@@ -151,28 +151,13 @@ def run_case(case: str, seed: int) -> dict[str, str]:
     }
 
 
-def print_table(rows: list[dict[str, str]], cases: tuple[str, ...]) -> None:
-    print("| Case | `python ...` | Measure | By seed | Slowest, s |\n|---|---|---|---|---|")
-    for case in cases:
-        if runs := [row for row in rows if row["case"] == case]:
-            scores = ", ".join(f"{round(float(row['score']), 3):g}" for row in runs)
-            scores += f" ({round(float(runs[0]['yardstick']), 3):g})" if runs[0]["yardstick"] else ""
-            seconds = max(int(row["seconds"]) for row in runs)
-            print(f"| {case} | `{runs[0]['command']}` | {runs[0]['measure']} | {scores} | {seconds} |")
-
-
-def main(
-    only: tuple[str, ...] = tuple(CASES), seeds: tuple[int, ...] = (1, 2, 3), jobs: int = 2, table: bool = False
-) -> None:
-    """--table prints the stored results and trains nothing."""
+def main(only: tuple[str, ...] = tuple(CASES), seeds: tuple[int, ...] = (1, 2, 3), jobs: int = 2) -> None:
     if unknown := set(only) - set(CASES):
         sys.exit(f"error: no case {sorted(unknown)}; there are {list(CASES)}")
     stored = csv.DictReader(RESULTS.read_text().splitlines() if RESULTS.exists() else [])
     rows, failed = {(row["case"], row["seed"]): row for row in stored}, False
     with ThreadPoolExecutor(jobs) as pool:
-        for job in as_completed(
-            [] if table else [pool.submit(run_case, case, seed) for case in only for seed in seeds]
-        ):
+        for job in as_completed([pool.submit(run_case, case, seed) for case in only for seed in seeds]):
             try:
                 row = job.result()
             except subprocess.CalledProcessError as error:
@@ -185,7 +170,6 @@ def main(
                 writer = csv.DictWriter(file, list(row), lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(rows[key] for key in sorted(rows))
-    print_table([rows[key] for key in sorted(rows)], only)
     sys.exit(failed)
 
 

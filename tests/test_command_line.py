@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import signal
-import time
+import sys
 
 import pytest
 from scripts import (
@@ -20,16 +20,8 @@ from scripts import (
     finish,
     scalars,
     start,
+    wait_for,
 )
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 120
-    while not condition():
-        if process.poll() is not None or time.monotonic() > deadline:
-            process.kill()
-            pytest.fail(finish(process)[1])
-        time.sleep(0.05)
 
 
 @each(ALL)
@@ -99,3 +91,10 @@ def test_wandb_gets_the_returns_and_a_resumed_run_keeps_its_id(tmp_path):
     assert code == 0, output
     ids = [path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/offline-run-*")]
     assert ids == [checkpoint(tmp_path / "run")["wandb_id"]] * 2
+
+
+def test_a_wandb_that_cannot_start_is_named_and_leaves_the_folder_free(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(PPO_MASK.module.InputError, match=r"--track failed: .*WANDB_MODE=offline"):
+        PPO_MASK.train(tmp_path / "run", track=True)
+    assert not (tmp_path / "run").exists()

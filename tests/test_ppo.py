@@ -118,3 +118,9 @@ def test_or_gymnasiums_knapsack_runs_as_it_is(script, tmp_path):
     assert (
         script.train_flat(tmp_path, env_id="or_gymnasium:Knapsack-v0", end_on_empty_mask=True)["eval_return_mean"] > 0
     )
+
+
+def test_the_evaluation_averages_the_numeric_info_keys(tmp_path):
+    with pytest.warns(UserWarning, match="absent"):
+        result = PPO_MASK.train(tmp_path, "Tolerant", log_info=("left", "absent"), eval_unmasked=True)
+    assert result["eval_left_mean"] == result["eval_unmasked_left_mean"] == 0 and "eval_absent_mean" not in result

@@ -1,0 +1,67 @@
+"""Ten million steps across the scripts, on envs that raise on any forbidden action. Fails on that or on any NaN.
+
+    python -m benchmark.soak
+    python -m benchmark.soak --share 0.01
+
+Masks are random, from one legal action to all. Bounds are random, from zero width to a million.
+"""
+
+import contextlib
+import importlib
+import io
+import json
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+from benchmark.records import scalars
+from benchmark.strict import Strict
+
+PPO, REPLAY = {"update_epochs": 2, "num_steps": 32}, {"train_frequency": 64}
+# script, env in benchmark/strict.py, its keywords, flags, steps
+CASES: list[tuple[str, str, dict[str, Any], dict[str, Any], int]] = [
+    ("ppo_mask", "Masks", {"nvec": [12]}, PPO, 2_500_000),
+    ("ppo_mask", "Masks", {"nvec": [9, 1, 4]}, PPO | {"sparse_obs": True}, 1_000_000),
+    ("ppo_mask", "Masks", {"nvec": [2] * 4, "binary": True}, PPO, 500_000),
+    ("ppo_full_mask", "Dependent", {"nvec": [6, 5]}, PPO, 1_000_000),
+    ("dqn_mask", "Masks", {"nvec": [12]}, REPLAY | {"dueling": True}, 1_000_000),
+    ("dqn_mask", "Game", {}, REPLAY, 500_000),
+    ("extras.ppo_selfplay_mask", "Game", {}, PPO, 1_000_000),
+    ("extras.ppo_lstm_mask", "Masks", {"nvec": [12]}, PPO, 500_000),
+    ("ddpg_bounded", "Bounds", {}, REPLAY, 1_000_000),
+    ("extras.ppo_bounded", "Bounds", {}, PPO, 1_000_000),
+]
+
+
+def soak(script: str, env: str, keywords: dict[str, Any], flags: dict[str, Any], steps: int) -> tuple[int, int]:
+    """The actions that the envs checked, evaluation included, and how many of those had only one legal value."""
+    module, Strict.checked, Strict.forced = importlib.import_module(script), 0, 0
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
+        named = {"env_id": f"benchmark.strict:{env}", "env_kwargs": json.dumps(keywords), "run_dir": run_dir}
+        module.train(module.Args(**named, **flags, total_timesteps=steps, num_envs=64))
+        numbers = scalars(Path(run_dir)) | module.read_checkpoint(run_dir)["state"]["agent"]
+    if broken := [name for name, values in numbers.items() if not np.isfinite(np.asarray(values)).all()]:
+        raise FloatingPointError(f"{script} on {env}: NaN or infinity in {broken}")
+    return Strict.checked, Strict.forced
+
+
+def main(share: float = 1.0, jobs: int = 2) -> None:
+    """Prints a Markdown table. --share scales the steps."""
+    print("| Script | Env | Actions checked | With no choice |\n|---|---|---|---|")
+    totals = np.zeros(2, int)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        started = [pool.submit(soak, *case[:4], round(case[4] * share)) for case in CASES]
+        for (script, env, keywords, *_), job in zip(CASES, started):
+            totals += (counts := job.result())
+            about = " ".join([env, *(f"{key}={value}" for key, value in keywords.items())])
+            print(f"| `{script}` | {about} | {counts[0]:,} | {counts[1]:,} |", flush=True)
+    print(f"| all | | {totals[0]:,} | {totals[1]:,} |\n\nNo forbidden action and no NaN.")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,132 @@
+"""The envs of the soak run. Each raises on a forbidden action, and pays most for the actions it forbids most often."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import pettingzoo
+from gymnasium import spaces
+
+SITUATIONS = 1024  # drawn for each copy at its first reset, since drawing at each step would take most of the time
+
+
+class Strict(gym.Env):
+    """Steps through random situations. Episodes end at random, by termination or by truncation."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (4,))
+    checked = forced = 0  # over all copies in this process
+
+    def draw(self) -> None:
+        raise NotImplementedError
+
+    def judge(self, action: Any) -> tuple[bool, bool, float]:
+        """Whether the action is legal, whether it was the only one, and its reward."""
+        raise NotImplementedError
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observations = self.np_random.standard_normal((SITUATIONS, 4), np.float32)
+            self.draw()
+        self.now, self.left = int(self.np_random.random() * SITUATIONS), 1 + int(self.np_random.random() * 60)
+        return self.observations[self.now], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        legal, forced, reward = self.judge(action)
+        if not legal or not self.left:
+            raise RuntimeError(f"the action {action} is forbidden")
+        Strict.checked, Strict.forced = Strict.checked + 1, Strict.forced + forced
+        self.now, self.left = int(self.np_random.random() * SITUATIONS), self.left - 1
+        return self.observations[self.now], reward, not self.left and self.now % 2 == 0, not self.left, {}
+
+
+class Masks(Strict):
+    def __init__(self, nvec: list[int], binary: bool = False) -> None:
+        self.nvec, self.starts = nvec, np.cumsum([0, *nvec[:-1]]).tolist()
+        self.action_space = spaces.MultiDiscrete(nvec) if len(nvec) > 1 else spaces.Discrete(nvec[0])
+        if binary:
+            self.action_space = spaces.MultiBinary(len(nvec))
+
+    def draw(self) -> None:
+        # The lowest score is always legal, and high actions tend to have high scores.
+        scores = [self.np_random.random((SITUATIONS, n)) * np.linspace(0.5, 1, n) for n in self.nvec]
+        limits = self.np_random.uniform(-0.2, 1, (SITUATIONS, 1))
+        self.masks = np.hstack([part <= np.maximum(limits, part.min(1, keepdims=True)) for part in scores])
+        self.single = (self.masks.sum(1) == len(self.nvec)).tolist()
+
+    def action_masks(self) -> np.ndarray:
+        return self.masks[self.now]
+
+    def judge(self, action: Any) -> tuple[bool, bool, float]:
+        parts = [action] if len(self.nvec) == 1 else action.tolist()
+        legal = all(0 <= a < n and self.masks[self.now, i + a] for a, n, i in zip(parts, self.nvec, self.starts))
+        return legal, self.single[self.now], sum(parts) / sum(self.nvec)
+
+
+class Dependent(Masks):
+    """Two components. The second one's mask is that of another situation, which the first one's value picks."""
+
+    def conditional_action_mask(self, prefix: Any) -> np.ndarray:
+        if not len(prefix):
+            return self.masks[self.now, : self.nvec[0]]
+        return self.masks[self.now - 1 - prefix[0], self.nvec[0] :]
+
+    def judge(self, action: Any) -> tuple[bool, bool, float]:
+        first, second = action.tolist()
+        masks = self.conditional_action_mask([]), self.conditional_action_mask([first])
+        legal = min(first, second) >= 0 and masks[0][first] and masks[1][second]
+        return legal, sum(map(np.count_nonzero, masks)) == 2, (first + second) / sum(self.nvec)
+
+
+class Bounds(Strict):
+    """Float64 bounds on a float32 action. They start on a float32 value, so that there is always a legal one."""
+
+    action_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def draw(self) -> None:
+        low, width = 10 ** self.np_random.uniform(-6, 6, (2, SITUATIONS, 2))
+        low = (low * self.np_random.choice([-1, 1], low.shape)).astype(np.float32)
+        self.bounds = np.stack([low, low + width * (self.np_random.random((SITUATIONS, 1)) > 0.2)], 1)
+
+    def action_bounds(self) -> np.ndarray:
+        return self.bounds[self.now]
+
+    def judge(self, action: Any) -> tuple[bool, bool, float]:
+        (low, high), values = self.bounds[self.now].tolist(), action.tolist()
+        legal = action.dtype == np.float32 and all(a <= x <= b for a, x, b in zip(low, values, high))
+        return legal, low == high, (values[0] - low[0]) / (high[0] - low[0] or 1)  # best on the upper bound
+
+
+class Game(pettingzoo.AECEnv):
+    """Three players take the steps of one `Masks` env, in random order."""
+
+    metadata = {"name": "strict"}
+    possible_agents = ["a", "b", "c"]
+
+    def __init__(self) -> None:
+        self.env = Masks([12])
+        self.action_masks = self.env.action_masks
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.env.observation_space
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self.env.action_space
+
+    def observe(self, agent: str) -> np.ndarray:
+        return self.env.observations[self.env.now]
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self.env.reset(seed=seed)
+        self.agents, self.agent_selection = list(self.possible_agents), self.possible_agents[self.env.now % 3]
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0.0), dict.fromkeys(self.agents, 0.0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.infos: dict[str, Any] = {agent: {} for agent in self.agents}
+
+    def step(self, action: Any) -> None:
+        if self.truncations[mover := self.agent_selection]:
+            self._was_dead_step(action)
+            return
+        _, self._cumulative_rewards[mover], terminated, truncated, _ = self.env.step(action)
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, flag) for flag in (terminated, truncated))
+        self.agent_selection = self.agents[self.env.now % 3]

@@ -1,0 +1,199 @@
+"""The study runner, on the real ppo_mask.py and on a stand-in script that starts in no time."""
+
+import contextlib
+import importlib
+import json
+import os
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tyro
+from scripts import PPO_MASK, ROOT, checkpoint, command_line, episodes, finish, start, wait_for
+
+from benchmark import study
+from benchmark.grid import StudyError, read_study
+from benchmark.launch import Launch, Requeueable, make_executor
+
+STAND_IN = """
+import json, os, pathlib, sys
+folder = pathlib.Path(sys.argv[sys.argv.index("--run-dir") + 1])
+with open("starts.txt", "a") as file:
+    print(folder.as_posix(), *(os.environ.get(f"WANDB_{x}") for x in ("RUN_GROUP", "JOB_TYPE", "TAGS")), file=file)
+if "--fragile" in sys.argv and os.path.exists("broken"):
+    sys.exit("error: it broke")
+(folder / "episodes.csv").write_text("step,return,length\\n10,3,10\\n")
+(folder / "result.json").write_text(json.dumps({"global_step": 20, "sps": 1}))
+"""
+TOML = """
+seeds = [1, 2]
+[[grid]]
+tasks = ["a", "b"]
+flags = "--env-id $task"
+strategies = { fragile = "script.py --fragile", sound = "script.py" }
+"""
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{ROOT / 'tests'}")
+    (tmp_path / "script.py").write_text(STAND_IN)
+    (tmp_path / "mine.toml").write_text(TOML)
+    return tmp_path
+
+
+def starts(here):
+    return [line.split() for line in (here / "starts.txt").read_text().splitlines()]
+
+
+def real_study(here, seeds, steps):
+    flags = PPO_MASK.flags("", total_timesteps=steps)
+    del flags["run_dir"]
+    command = shlex.join([str(PPO_MASK.path), *command_line(flags)])
+    (here / "real.toml").write_text(f'seeds = {seeds}\n[[grid]]\ntasks = ["toy"]\nstrategies.ppo = """{command} """')
+
+
+def is_training(folder):
+    return (folder / "episodes.csv").exists() and len(episodes(folder)) > 3
+
+
+def child_of(pid):
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # that process has just ended
+            if f"PPid:\t{pid}\n" in status.read_text():
+                return int(status.parent.name)
+
+
+def assert_whole(folder, steps):
+    """Nothing was played twice or lost: the episodes run from the start to the end, in order."""
+    played = [int(row["step"]) for row in episodes(folder)]
+    assert played == sorted(played) and played[0] < 20 and played[-1] > steps - 20
+
+
+def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
+    real_study(here, [1, 2, 3], 3000)
+    words, runs = ["-m", "benchmark.study", "real.toml", "--jobs", "1"], here / "runs/real/toy/ppo"
+    process = start(words, here, os.environ["PYTHONPATH"])
+    wait_for(lambda: is_training(runs / "2"), process)
+    os.killpg(process.pid, signal.SIGINT)
+    code, output = finish(process)
+    assert code == 130 and "Traceback" not in output
+    assert 0 < checkpoint(runs / "2")["global_step"] < 3000 and not (runs / "3").exists()
+
+    for _ in range(2):
+        study.main(study.Args("real.toml"))
+    logs = [(runs / seed / "log.txt").read_text() for seed in "123"]
+    assert [log.count("legal actions from") for log in logs] == [1, 2, 1]  # starts
+    assert [log.count("starting from the beginning") for log in logs] == [1, 1, 1]
+    assert [log.count("eval_return_mean") for log in logs] == [1, 1, 1]  # ends
+    assert pd.read_csv("runs/real/runs.csv")["seed"].tolist() == [1, 2, 3]
+    assert_whole(runs / "2", 3000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_preempted_submitit_job_saves_and_resumes(here):
+    real_study(here, [1], 4000)
+    launch = Launch(read_study("real.toml")[0], here / "run")
+    job = make_executor("local", here / "submitit", {}).submit(Requeueable(launch))
+    deadline = time.monotonic() + 120
+    while not is_training(launch.folder):
+        assert time.monotonic() < deadline and not job.done(), job.stderr()
+        time.sleep(0.05)
+    with pytest.raises(StudyError, match="still training"):
+        launch.start()
+    os.kill(child_of(job.job_id), signal.SIGUSR2)  # what Slurm sends before it takes the node away
+    job.result()
+    log = launch.log.read_text()
+    assert launch.finished() and log.count("stopped at step") == log.count("starting from the beginning") == 1
+    assert_whole(launch.folder, 4000)
+
+
+@pytest.mark.parametrize("executor", ["processes", "submitit-local"])
+def test_a_failed_run_is_reported_and_retried_alone(executor, here, capsys):
+    args = study.Args("mine.toml", executor=executor, only=("a/*",))
+    (here / "broken").touch()
+    with pytest.raises(StudyError, match=r"2 runs failed.* a/fragile/1"):
+        study.main(args)
+    assert "a/fragile/2: FAILED: error: it broke (see runs/mine/a/fragile/2/log.txt)" in capsys.readouterr().out
+    assert pd.read_csv("runs/mine/runs.csv")["strategy"].tolist() == ["sound"] * 2
+    (here / "broken").unlink()
+    study.main(args)
+    assert sorted(folder for folder, *_ in starts(here)[4:]) == ["runs/mine/a/fragile/1", "runs/mine/a/fragile/2"]
+    assert pd.read_csv("runs/mine/runs.csv")["strategy"].tolist() == ["fragile", "sound"] * 2
+
+
+def test_a_dry_run_prints_what_is_left_and_writes_nothing(here, capsys):
+    study.main(study.Args("mine.toml", dry_run=True))
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 8 and not (here / "runs").exists()
+    assert lines[3] == "python script.py --env-id b --seed 1 --exp-name sound --run-dir runs/mine/b/sound/1 --resume"
+    study.main(study.Args("mine.toml", only=("*/1",)))
+    capsys.readouterr()
+    study.main(study.Args("mine.toml", dry_run=True))
+    assert capsys.readouterr().out.splitlines() == lines[4:]
+
+
+def test_tracked_runs_are_grouped_by_strategy_and_task(here):
+    study.main(study.Args("mine.toml", only=("b/sound/2",), track=True))
+    assert starts(here) == [["runs/mine/b/sound/2", "sound", "b", "mine"]]
+    assert Launch(read_study("mine.toml")[0], here, track=True).words[-1] == "--track"
+
+
+def test_lost_records_are_rebuilt_and_lost_folders_are_not(here):
+    study.main(study.Args("mine.toml", results=here / "first"))
+    study.main(study.Args("mine.toml", results=here / "second"))
+    study.main(study.Args("mine.toml", results=here / "first", runs_dir=here / "elsewhere"))
+    assert len(starts(here)) == 8 and (here / "first/runs.csv").read_text() == (here / "second/runs.csv").read_text()
+
+
+def test_a_new_threshold_is_applied_to_the_old_runs_without_training(here):
+    for solved, share in ((5, 1), (2, 0.5)):
+        (here / "mine.toml").write_text(f"{TOML}solved = {solved}\nwindow = 1")
+        study.main(study.Args("mine.toml"))
+        assert set(pd.read_csv("runs/mine/runs.csv")["t_solve"]) == {share} and len(starts(here)) == 8
+
+
+def test_an_edited_study_does_not_pass_off_old_runs_as_its_own(here):
+    study.main(study.Args("mine.toml", only=("a/sound/1",)))
+    (here / "mine.toml").write_text(TOML.replace("--env-id", "--gamma 0.5 --env-id"))
+    for args in ({}, {"results": here / "new"}, {"runs_dir": here / "new", "results": here / "runs/mine"}):
+        with pytest.raises(StudyError, match=r"a/sound/1 was run as `script\.py --env-id a`"):
+            study.main(study.Args("mine.toml", **args))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds = [1, 2]", "", "expected the keys"),
+        ("flags", "flag", "no others than"),
+        ("[1, 2]", "[1, 1]", "would share the folder a/fragile/1"),
+        ("[1, 2]", '["1"]', "whole numbers"),
+        ("[[grid]]", "[grid]", "`grid` is empty or of the wrong type"),
+        ("$task", "x", r"put \$task in it"),
+        ("$task", "$task --seed 3", "has --seed, which the runner sets"),
+        ("$task", "'$task", "No closing quotation"),
+        ('"script.py"', '"python script.py"', "must begin with a script's path"),
+        ("tasks =", "tasks", r"mine.toml: .*line 4"),
+    ],
+)
+def test_a_wrong_study_is_named(old, new, message, here):
+    (here / "mine.toml").write_text(TOML.replace(old, new))
+    with pytest.raises(StudyError, match=message):
+        study.main(study.Args("mine.toml"))
+    assert not (here / "runs").exists()
+
+
+@pytest.mark.parametrize(("name", "count"), [("paper", 7 * 4 * 4), ("quick", 7 * 2 * 2), ("extras", 7 * 3)])
+def test_the_bundled_studies_use_flags_that_the_scripts_have(name, count, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    runs = read_study(name)
+    assert len(runs) == count
+    for run in (run for run in runs if run.seed == 1):
+        script, *words = Launch(run, ROOT).words
+        args = tyro.cli(importlib.import_module(script.removesuffix(".py")).Args, args=words)
+        assert (args.exp_name, args.resume) == (run.strategy, True) and isinstance(json.loads(args.env_kwargs), dict)
