@@ -61,5 +61,5 @@ def draw(runs: pd.DataFrame, curves: pd.DataFrame, column: str, path: Path) -> N
         figure.legend(lines, names, loc="outside lower center", ncols=7 if columns > 2 else 4, frameon=False)
     counts = runs.groupby(["task", "strategy"]).size()
     seeds_run = f"{counts.min()}" + (f" to {counts.max()}" if counts.max() > counts.min() else "")
-    figure.suptitle(f"Mean and range over seeds ({seeds_run} a line)", fontsize="medium")
+    figure.suptitle(f"Line: mean over seeds. Band: lowest to highest. Seeds: {seeds_run}", fontsize="medium")
     figure.savefig(path, dpi=110)

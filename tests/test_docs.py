@@ -1,41 +1,106 @@
-"""The example envs and training commands in the docs run, briefly."""
+"""The examples in the docs run, briefly, and what the docs quote exists."""
 
 import importlib
 import re
 import shlex
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 import tyro
-from scripts import ROOT
+import yaml
+from scripts import ALL, PPO_MASK, ROOT, checkpoint, scalars
+from test_microrts import HAS_ENGINE
+
+import ppo_mask
+from benchmark.grid import read_study
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMAND = re.compile(r"(?m)^python ((?:extras/)?\w+)\.py(.*)$")
+BLOCK = re.compile(r"(?s)(?:Save this as `([\w.]+)`:\n\n)?```(\w+)\n(.*?)```")
+COMMAND = re.compile(r"(?m)(?:^|&& )python (?:-m )?([\w./]+)(.*)$")
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
-)
+def run_command(program, words):
+    module = importlib.import_module(program.removesuffix(".py").replace("/", "."))
+    if program == "benchmark.study":
+        assert read_study(tyro.cli(module.Args, args=words).study)
+    elif program.startswith("benchmark."):  # long runs: only their flags are checked
+        tyro.extras.get_parser(module.main).parse_args(words)
+    else:
+        args = tyro.cli(module.Args, args=words)
+        folder = args.run_dir or f"run-{len(list(Path().iterdir()))}"
+        result = module.train(replace(args, total_timesteps=100, eval_episodes=1, num_envs=2, run_dir=folder))
+        assert result["global_step"] >= 100
+        assert not args.capture_video or list(Path(folder).glob("videos/*.mp4"))
+
+
+def apply_diff(diff):
+    old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+")
+    text = PPO_MASK.path.read_text()
+    assert old in text
+    Path("my_ppo.py").write_text(text.replace(old, new))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
-    text = page.read_text()
+    if page.name == "microrts.md" and not HAS_ENGINE:
+        pytest.skip("needs the microRTS engine")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "my_env", raising=False)
-    blocks = re.findall(r"(?s)```python\n(.*?)```", text) if "`my_env.py`" in text else []
-    if blocks:
-        (tmp_path / "my_env.py").write_text(blocks.pop(0))
-    for i, (name, words) in enumerate(COMMAND.findall(text)):
-        script = importlib.import_module(name.replace("/", "."))
-        args = tyro.cli(script.Args, args=shlex.split(words, comments=True))
-        short = replace(args, total_timesteps=100, eval_episodes=1, num_envs=2, run_dir=args.run_dir or str(i))
-        assert script.train(short)["global_step"] >= 100
-    for block in blocks:
-        exec(block, names := {})
-        assert names["env"].action_space.contains(names["action"])
+    for script in ROOT.glob("*.py"):
+        (tmp_path / script.name).symlink_to(script)
+    for name, language, text in BLOCK.findall(page.read_text()):
+        importlib.invalidate_caches()
+        if name:
+            Path(name).write_text(text)
+        elif language == "diff":
+            apply_diff(text)
+        elif language == "python":
+            exec(text, names := {"__name__": "example"})
+            assert "action" not in names or names["env"].action_space.contains(names["action"])
+        else:
+            for program, words in COMMAND.findall(text):
+                run_command(program, shlex.split(words, comments=True))
+
+
+def test_the_a2c_recipe_trains_as_a2cs_own_loss_does(tmp_path, monkeypatch):
+    [words] = re.findall(r"python ppo_mask.py (--update-epochs 1 .*)", (ROOT / "docs/recipes.md").read_text())
+
+    def weights(name, *more):
+        args = tyro.cli(ppo_mask.Args, args=[*words.split(), *more])
+        ppo_mask.train(replace(args, total_timesteps=500, eval_episodes=0, run_dir=str(tmp_path / name)))
+        return checkpoint(tmp_path / name)["state"]["agent"]["actor.0.weight"]
+
+    recipe, two_epochs = weights("recipe"), weights("ppo", "--update-epochs", "2")
+    monkeypatch.setattr(ppo_mask, "policy_loss", lambda ratio, advantages, args: -(ratio.log() * advantages).mean())
+    assert torch.allclose(recipe, weights("a2c"), atol=1e-4)
+    assert not torch.allclose(two_epochs, weights("control", "--update-epochs", "2"), atol=1e-4)
+
+
+def test_the_sweep_passes_flags_that_the_script_takes_and_aims_at_a_tag_that_it_logs(tmp_path):
+    sweep = yaml.safe_load((ROOT / "benchmark/sweep.yaml").read_text())
+    values = {name: x.get("value") or x.get("min") or x["values"][0] for name, x in sweep["parameters"].items()}
+    args = tyro.cli(ppo_mask.Args, args=[f"--{name}={value}" for name, value in values.items()])
+    assert {name: getattr(args, name) for name in values} == values
+    ppo_mask.train(replace(args, total_timesteps=1, eval_episodes=1, run_dir=str(tmp_path)))
+    assert sweep["metric"]["name"] in scalars(tmp_path)
+
+
+def test_the_messages_on_the_troubleshooting_page_exist():
+    source = "".join(path.read_text() for path in [*(script.path for script in ALL), ROOT / "envs/microrts.py"])
+    page = (ROOT / "docs/troubleshooting.md").read_text().partition("## No message")[0]
+    quoted = [message for keys in re.findall(r"(?m)^\| (`.*?`) \|", page) for message in keys.split("`")[1::2]]
+    assert len(quoted) > 30
+    assert [message for message in quoted if message not in source] == ["No module named 'envs'"]  # Python's own
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
