@@ -24,7 +24,7 @@ COLOURS = {
     "clip": "#999933",
 }
 SPARE = ("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#8c564b", "#17becf", "#e377c2", "#bcbd22", "#000000")
-LABELS = {"return": "episode return, without penalties", "approx_kl": "approximate KL of an update"}
+LABELS = {"return": "episode return", "approx_kl": "approximate KL of an update"}
 
 
 def draw(runs: pd.DataFrame, curves: pd.DataFrame, column: str, path: Path) -> None:

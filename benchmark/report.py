@@ -83,12 +83,12 @@ def table(folder: Path, metrics: list[str]) -> str:
 
 
 def learning_table(cases: list[str]) -> str:
-    rows = [["Case", "`python ...`", "Measure", "By seed", "Slowest, s"]]
+    rows = [["Case", "`python ...`", "Measure", "By seed"]]
     for case in cases:
         runs = pd.read_csv(RESULTS / "learning.csv").query("case == @case")
         scores, first = ", ".join(f"{round(score, 3):g}" for score in runs["score"]), runs.iloc[0]
         scores += f" ({round(first['yardstick'], 3):g})" if pd.notna(first["yardstick"]) else ""
-        rows.append([case, f"`{first['command']}`", first["measure"], scores, str(runs["seconds"].max())])
+        rows.append([case, f"`{first['command']}`", first["measure"], scores])
     return markdown(rows)
 
 

@@ -506,7 +506,7 @@ def find_bounds(env: gym.Env, obs: Any, info: dict[str, Any], wanted: str) -> st
 
 
 def make_env(env_id: str, kwargs: dict[str, Any]) -> Any:
-    module, _, name = env_id.rpartition(":")
+    module, _, name = env_id.replace(".py:", ":").rpartition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -533,8 +533,11 @@ class Copy(gym.Wrapper):
         record = args.capture_video and index == 0
         env = make_env(args.env_id, json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if record else {}))
         super().__init__(self.as_gymnasium(env))
-        if record:
-            self.env = gym.wrappers.RecordVideo(self.env, f"{args.run_dir}/videos", name_prefix=f"{time.time():.0f}")
+        if record:  # with --eval-only, episode 0 is only the reset that finds the mask or bounds
+            trigger, folder = (lambda episode: episode == 1) if args.eval_only else None, f"{args.run_dir}/videos"
+            name = f"{'eval' if args.eval_only else 'train'}-{time.time():.0f}"
+            with warnings.catch_warnings(action="ignore"):  # of overwriting, which the name rules out
+                self.env = gym.wrappers.RecordVideo(self.env, folder, trigger, name_prefix=name)
         self.args, self.index, self.in_worker, self.source = args, index, os.getpid() != main_pid, ""
 
     def serve(self, method: str, values: Any) -> Any:
@@ -567,7 +570,8 @@ class BoundedCopy(Copy):
     @staticmethod
     def as_gymnasium(env: Any) -> gym.Env:
         if not isinstance(env, gym.Env):
-            raise InputError(f"{env} is no Gymnasium env. For PettingZoo: dqn_mask.py or extras/ppo_selfplay_mask.py")
+            advice = "For copies use --num-envs, and for PettingZoo dqn_mask.py or extras/ppo_selfplay_mask.py"
+            raise InputError(f"{env} is no single Gymnasium env. {advice}")
         return env
 
     def begin(self, seed: int | None) -> tuple[Any, ...]:
@@ -715,7 +719,7 @@ def load_state(part: Any, state: dict[str, Any]) -> None:
     try:
         part.load_state_dict(state)
     except RuntimeError as error:
-        raise InputError(f"the checkpoint was trained on other spaces; check the env's keywords. {error}") from error
+        raise InputError(f"the checkpoint was trained on other spaces or by an edited script. {error}") from error
 
 
 def start_wandb(args: Args, name: str, resumed_id: str | None) -> Any:
@@ -753,7 +757,7 @@ class Run:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # small networks run slower on more
         self.envs = Envs(self.args, copy_class, self.saved["global_step"], stack)
-        print(f"{args.env_id}: legal actions from {self.envs.source}")
+        print(f"{args.env_id} at step {self.envs.global_step}: legal actions from {self.envs.source}")
 
     def restore(self, **parts: Any) -> None:
         """Load `parts` from the checkpoint if there is one, and only then, with all accepted, write to the folder."""

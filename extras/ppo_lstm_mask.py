@@ -502,8 +502,8 @@ class Actions:
         any_legal = mask if self.discrete else np.logical_or.reduceat(mask, self.offsets)
         if (empty := np.count_nonzero(any_legal) < len(self.nvec)) and required:
             raise InputError(
-                f"the mask is empty for action component {any_legal.argmin()}. Allow one value, which costs no "
-                "log-probability, entropy or gradient, or end the episode (for Gymnasium envs: --end-on-empty-mask)"
+                f"the mask is empty for action component {any_legal.argmin()} (1 means legal). Allow one value, which "
+                "costs no log-probability, entropy or gradient, or end the episode (Gymnasium: --end-on-empty-mask)"
             )
         return not empty
 
@@ -538,8 +538,9 @@ def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], parse: Callable[[Any
     found = {place: parse(raw) for place in places if (raw := look_up(place, env, obs, info)) is not None}
     if not found:
         raise InputError(
-            f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(). Name its place "
-            "with --mask-source method:NAME, obs:KEY, info:KEY or attr:NAME, or train unmasked with --mask-source none"
+            f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(), and its info is "
+            f"{info!r:.200}. Name the mask's place with --mask-source method:NAME, obs:KEY, info:KEY or attr:NAME, "
+            "or train unmasked with --mask-source none"
         )
     if len({mask.tobytes() for mask in found.values()}) > 1:
         raise InputError(f"the masks in {' and '.join(found)} disagree: choose one with --mask-source")
@@ -547,7 +548,7 @@ def find_mask(env: gym.Env, obs: Any, info: dict[str, Any], parse: Callable[[Any
 
 
 def make_env(env_id: str, kwargs: dict[str, Any]) -> Any:
-    module, _, name = env_id.rpartition(":")
+    module, _, name = env_id.replace(".py:", ":").rpartition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -574,8 +575,11 @@ class Copy(gym.Wrapper):
         record = args.capture_video and index == 0
         env = make_env(args.env_id, json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if record else {}))
         super().__init__(self.as_gymnasium(env))
-        if record:
-            self.env = gym.wrappers.RecordVideo(self.env, f"{args.run_dir}/videos", name_prefix=f"{time.time():.0f}")
+        if record:  # with --eval-only, episode 0 is only the reset that finds the mask or bounds
+            trigger, folder = (lambda episode: episode == 1) if args.eval_only else None, f"{args.run_dir}/videos"
+            name = f"{'eval' if args.eval_only else 'train'}-{time.time():.0f}"
+            with warnings.catch_warnings(action="ignore"):  # of overwriting, which the name rules out
+                self.env = gym.wrappers.RecordVideo(self.env, folder, trigger, name_prefix=name)
         self.args, self.index, self.in_worker, self.source = args, index, os.getpid() != main_pid, ""
 
     def serve(self, method: str, values: Any) -> Any:
@@ -608,7 +612,8 @@ class EnvCopy(Copy):
     @staticmethod
     def as_gymnasium(env: Any) -> gym.Env:
         if not isinstance(env, gym.Env):
-            raise InputError(f"{env} is no Gymnasium env. For PettingZoo: dqn_mask.py or extras/ppo_selfplay_mask.py")
+            advice = "For copies use --num-envs, and for PettingZoo dqn_mask.py or extras/ppo_selfplay_mask.py"
+            raise InputError(f"{env} is no single Gymnasium env. {advice}")
         return env
 
     def begin(self, seed: int | None) -> tuple[Any, ...]:
@@ -761,7 +766,7 @@ def load_state(part: Any, state: dict[str, Any]) -> None:
     try:
         part.load_state_dict(state)
     except RuntimeError as error:
-        raise InputError(f"the checkpoint was trained on other spaces; check the env's keywords. {error}") from error
+        raise InputError(f"the checkpoint was trained on other spaces or by an edited script. {error}") from error
 
 
 def start_wandb(args: Args, name: str, resumed_id: str | None) -> Any:
@@ -799,7 +804,7 @@ class Run:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # small networks run slower on more
         self.envs = Envs(self.args, copy_class, self.saved["global_step"], stack)
-        print(f"{args.env_id}: legal actions from {self.envs.source}")
+        print(f"{args.env_id} at step {self.envs.global_step}: legal actions from {self.envs.source}")
 
     def restore(self, **parts: Any) -> None:
         """Load `parts` from the checkpoint if there is one, and only then, with all accepted, write to the folder."""

@@ -93,8 +93,9 @@ def test_the_messages_on_the_troubleshooting_page_exist():
     source = "".join(path.read_text() for path in [*(script.path for script in ALL), ROOT / "envs/microrts.py"])
     page = (ROOT / "docs/troubleshooting.md").read_text().partition("## No message")[0]
     quoted = [message for keys in re.findall(r"(?m)^\| (`.*?`) \|", page) for message in keys.split("`")[1::2]]
+    pythons_own = ["No module named 'envs'", "not enough values to unpack"]
     assert len(quoted) > 30
-    assert [message for message in quoted if message not in source] == ["No module named 'envs'"]  # Python's own
+    assert [message for message in quoted if message not in source] == pythons_own
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -147,3 +147,8 @@ def test_ragged_parts_of_the_wrong_sizes_are_refused_even_if_their_total_fits():
 def test_a_method_that_needs_an_argument_is_not_taken_for_the_mask(tmp_path):
     PPO_MASK.train(tmp_path, env_id="Taxi-v4", eval_episodes=0)
     assert checkpoint(tmp_path)["source"] == "info:action_mask"
+
+
+def test_a_mask_under_another_name_is_shown_and_a_file_name_does_for_a_module(tmp_path):
+    with pytest.raises(ppo_mask.InputError, match=r"its info is \{'legal': array"):
+        PPO_MASK.train(tmp_path, env={"place": "info", "key": "legal"}, env_id="toy_envs.py:Masked")

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from moviepy import VideoFileClip
 from scripts import ALL, DDPG, DQN, PPO_BOUNDED, PPO_MASK, checkpoint, each, episodes, fingerprint, scalars, spy
 from toy_envs import OBSERVATION_SPACES
 
@@ -252,6 +253,10 @@ def test_one_copy_and_the_shortest_rollout_work(script, tmp_path):
 def test_video_is_recorded(script, tmp_path):
     script.train(tmp_path, capture_video=True, total_timesteps=3, eval_episodes=0)
     assert all(sizes := [path.stat().st_size for path in tmp_path.glob("videos/*.mp4")]) and sizes
+    script.train(tmp_path, capture_video=True, eval_only=True, eval_episodes=1)
+    [video] = tmp_path.glob("videos/eval-*.mp4")
+    with VideoFileClip(video) as clip:
+        assert clip.n_frames >= 3  # the shortest episode
 
 
 def test_the_wrong_kind_of_env_points_to_the_right_script(script, tmp_path):
