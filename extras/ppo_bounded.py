@@ -395,7 +395,8 @@ def network(space: spaces.Space, args: Args, outputs: int, gain: float, activati
     discrete = isinstance(space, spaces.Discrete)
     layers.append(nn.Embedding(spaces.flatdim(space), sizes[0]) if discrete else nn.Linear(math.prod(shape), sizes[0]))
     for width, next_width in pairwise(sizes):
-        layers += [activation(), nn.Linear(width, next_width)]
+        # After an embedding, ReLUs can all die for some states, which then look alike for good.
+        layers += [nn.Tanh() if isinstance(layers[-1], nn.Embedding) else activation(), nn.Linear(width, next_width)]
     for layer in layers:
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
             initialise(layer, gain if layer is layers[-1] else math.sqrt(2))

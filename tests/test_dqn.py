@@ -128,3 +128,10 @@ def test_a_million_connect_four_transitions_take_under_300_mb(tmp_path, monkeypa
 def test_other_action_spaces_point_to_ppo(tmp_path):
     with pytest.raises(dqn_mask.InputError, match=r"DQN needs Discrete .* ppo_mask\.py"):
         DQN.train(tmp_path, env={"nvec": [2, 3]})
+
+
+def test_states_whose_embeddings_are_all_negative_can_still_be_told_apart():
+    agent = dqn_mask.Agent(spaces.Discrete(2), spaces.Discrete(3), dqn_mask.Args())
+    agent.q_network[0].weight.data.abs_().neg_()
+    first, second = agent.q_values(np.arange(2))
+    assert first != pytest.approx(second, abs=1e-4)
