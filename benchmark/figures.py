@@ -20,8 +20,8 @@ COLOURS = {
     "worst move masked too": "#56b4e9",
     "masked target": "#332288",
     "unmasked target": "#d62728",
-    "rescale": "#117733",
-    "clip": "#999933",
+    "rescale": "#0072b2",
+    "clip": "#e69f00",
 }
 SPARE = ("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#8c564b", "#17becf", "#e377c2", "#bcbd22", "#000000")
 LABELS = {"return": "episode return", "approx_kl": "approximate KL of an update"}

@@ -4,6 +4,7 @@ import csv
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -128,6 +129,7 @@ def start(words, cwd, path=ROOT / "tests"):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell job ignores it
     )
 
 
