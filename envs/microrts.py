@@ -46,9 +46,9 @@ COUNTERS = {
 JVM_OPTIONS = (
     "-Djava.awt.headless=true",
     "-Xrs",  # leaves SIGINT and SIGTERM to Python, whose handlers save a checkpoint
-    "-XX:+UseSerialGC",  # a game is a few kilobytes: no collector threads, and a small heap
-    "-Xms16m",
-    "-Xmn8m",
+    "-XX:+UseSerialGC",  # a game is a few kilobytes, so it needs no collector threads
+    "-Xmn96m",  # keeps Java's collections rare: JPype follows each with Python's, which is slow once torch is loaded
+    "-Xms112m",
     "-Xmx256m",
     "-XX:-UsePerfData",  # no file per process in the temporary folder
 )
