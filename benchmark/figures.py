@@ -20,8 +20,8 @@ COLOURS = {
     "worst move masked too": "#56b4e9",
     "masked target": "#332288",
     "unmasked target": "#d62728",
-    "rescale": "#0072b2",
-    "clip": "#e69f00",
+    "rescale": "#117733",
+    "clip": "#882255",
 }
 SPARE = ("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#8c564b", "#17becf", "#e377c2", "#bcbd22", "#000000")
 LABELS = {"return": "episode return", "approx_kl": "approximate KL of an update"}
@@ -45,6 +45,8 @@ def draw(runs: pd.DataFrame, curves: pd.DataFrame, column: str, path: Path) -> N
             panel.plot(steps, spread["mean"], color=colour, label=strategy, linewidth=1.6)
             panel.fill_between(steps, spread["min"], spread["max"], color=colour, alpha=0.18, linewidth=0)
         panel.set(title=task, xlabel="steps")
+        if column == "return" and pd.notna(solved := runs.loc[runs["task"] == task, "solved"].max()):
+            panel.axhline(solved, color="black", linestyle=":", linewidth=1, zorder=1, label="solved")
         if column == "approx_kl":
             panel.set_yscale("log")
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -58,7 +60,7 @@ def draw(runs: pd.DataFrame, curves: pd.DataFrame, column: str, path: Path) -> N
         panel.set_ylabel(LABELS[column])
     if alike:
         lines, names = panels[0, 0].get_legend_handles_labels()
-        figure.legend(lines, names, loc="outside lower center", ncols=7 if columns > 2 else 4, frameon=False)
+        figure.legend(lines, names, loc="outside lower center", ncols=8 if columns > 2 else 4, frameon=False)
     counts = runs.groupby(["task", "strategy"]).size()
     seeds_run = f"{counts.min()}" + (f" to {counts.max()}" if counts.max() > counts.min() else "")
     figure.suptitle(f"Line: mean over seeds. Band: lowest to highest. Seeds: {seeds_run}", fontsize="medium")

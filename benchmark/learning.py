@@ -104,7 +104,7 @@ CASES = {
     "dqn-cards-2": (f"dqn_mask.py {CARDS}", WINS),
     "dqn-cards-4": (f"dqn_mask.py {CARDS} {FOUR}", WINS),
     "selfplay-tictactoe": (
-        f"{SELFPLAY} {TICTACTOE} --total-timesteps 600000 --hidden-sizes 128 128 --ent-coef 0.4",
+        f"{SELFPLAY} {TICTACTOE} --total-timesteps 800000 --hidden-sizes 128 128 --ent-coef 0.4 --num-minibatches 8",
         LOST,
     ),
     "selfplay-connect-four": (
