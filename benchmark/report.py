@@ -13,6 +13,7 @@ import tyro
 
 from benchmark.figures import LABELS, draw
 from benchmark.grid import StudyError
+from benchmark.records import KEY
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmark/results"
@@ -28,6 +29,12 @@ def read(folder: Path, name: str) -> pd.DataFrame:
     return pd.read_csv(folder / name, dtype=NAMES, keep_default_na=False, na_values="")
 
 
+def with_early_return(runs: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
+    """Adds the mean return over the first tenth of each run: t_solve waits for perfection, and hides a fast start."""
+    early = curves[curves["percent"] <= 10].groupby(list(KEY))["return"].mean()
+    return runs.join(early.rename("early_return"), on=list(KEY))
+
+
 def with_masking_removed(runs: pd.DataFrame) -> pd.DataFrame:
     """Adds what --eval-unmasked measured, as a strategy of its own."""
     if "eval_unmasked_return" not in runs:
@@ -36,6 +43,10 @@ def with_masking_removed(runs: pd.DataFrame) -> pd.DataFrame:
     removed = masked.filter(like="eval_unmasked_").rename(columns=lambda name: name.removeprefix("eval_unmasked_"))
     removed = removed.assign(task=masked["task"], seed=masked["seed"], strategy=masked["strategy"] + " removed")
     return pd.concat([runs.drop(columns=runs.filter(like="eval_unmasked_")), removed], ignore_index=True)
+
+
+def read_runs(folder: Path) -> pd.DataFrame:
+    return with_masking_removed(with_early_return(read(folder, "runs.csv"), read(folder, "curves.csv")))
 
 
 def number(value: float, metric: str) -> str:
@@ -59,7 +70,7 @@ def markdown(rows: list[list[str]]) -> str:
 
 def table(folder: Path, metrics: list[str]) -> str:
     """One metric: strategies by tasks, with authors.csv beside ours. Several: a row for each task and strategy."""
-    runs = with_masking_removed(read(folder, "runs.csv"))
+    runs = read_runs(folder)
     tasks, strategies = runs["task"].unique().tolist(), runs["strategy"].unique().tolist()
     groups = dict(iter(runs.groupby(["task", "strategy"])))
 
@@ -111,7 +122,7 @@ def main(folder: tyro.conf.Positional[Path | None] = None) -> None:
                 draw(runs, curves, column, ROOT / f"docs/{study}_{column}.png")
         return
     runs, curves = read(folder, "runs.csv"), read(folder, "curves.csv")
-    metrics = with_masking_removed(runs).select_dtypes("number").columns.drop(["seed", "steps", "window", "solved"])
+    metrics = read_runs(folder).select_dtypes("number").columns.drop(["seed", "steps", "window", "solved"])
     print(table(folder, ["seeds", *metrics]))
     for column in LABELS:
         if column in curves and curves[column].notna().any():

@@ -52,6 +52,13 @@ def test_tables_and_figures_come_from_the_csv_files_alone(tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.glob("csv/*.png")) == ["approx_kl.png", "return.png"]
 
 
+def test_the_early_return_is_that_of_the_first_tenth(tmp_path):
+    for seed, start in enumerate([[2, 4], [10, 20]]):
+        run = finished_run(tmp_path / f"{seed}", start + [40] * 18, seed)
+        Records(tmp_path / "csv", []).add(run, tmp_path / f"{seed}")
+    assert report.table(tmp_path / "csv", ["early_return"]).splitlines()[2:] == ["| masking | 9 (3 to 15) |"]
+
+
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
 def test_the_tables_in_the_docs_are_those_of_the_stored_results(page):
     assert page.read_text() == report.filled(page.read_text()), "run python -m benchmark.report"
