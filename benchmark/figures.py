@@ -36,7 +36,7 @@ def draw(runs: pd.DataFrame, curves: pd.DataFrame, column: str, path: Path) -> N
     alike = len({frozenset(points["strategy"]) for _, points in tasks}) == 1
     columns = min(len(tasks), 4)
     rows = -(-len(tasks) // columns)
-    figure = Figure(figsize=(max(3.1 * columns, 8), 3.2 * rows + 0.6), layout="constrained")
+    figure = Figure(figsize=(max(3.1 * columns, 8), (3.2 if alike else 3.9) * rows + 0.6), layout="constrained")
     panels = figure.subplots(rows, columns, squeeze=False, sharey=alike and column == "approx_kl")
     for panel, (task, points) in zip(panels.flat, tasks):
         for strategy, seeds in points.groupby("strategy", sort=False):
@@ -53,7 +53,7 @@ def draw(runs: pd.DataFrame, curves: pd.DataFrame, column: str, path: Path) -> N
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
         if not alike:
-            panel.legend(fontsize="small")
+            panel.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2), frameon=False)
     for panel in panels.flat[len(tasks) :]:
         panel.set_visible(False)
     for panel in panels[:, 0]:
