@@ -188,7 +188,9 @@ def test_a_wrong_study_is_named(old, new, message, here):
     assert not (here / "runs").exists()
 
 
-@pytest.mark.parametrize(("name", "count"), [("paper", 7 * 4 * 4), ("quick", 7 * 2 * 2), ("extras", 7 * 3)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("paper", 7 * 4 * 4), ("paper_settings", 3 * 2 * 4), ("quick", 7 * 2 * 2), ("extras", 7 * 3)]
+)
 def test_the_bundled_studies_use_flags_that_the_scripts_have(name, count, monkeypatch):
     monkeypatch.chdir(ROOT)
     runs = read_study(name)
