@@ -418,7 +418,7 @@ class SparseNormaliser(Normaliser):
 
     def update(self, obs: np.ndarray) -> None:
         rows = obs.reshape(-1, self.mean.numel())
-        super().update(rows[::17])  # a sample will do for the mean, and the whole would take long
+        super().update(rows[::17])  # a sample is enough and quicker; a prime stride spreads it over the env copies
         self.varied = np.append(self.varied, np.setdiff1d(np.flatnonzero(rows.min(0) != rows.max(0)), self.varied))
 
     def __call__(self, obs: np.ndarray) -> Tensor:
@@ -449,7 +449,8 @@ class SparseLinear(nn.Module):
 
 def make_sparse(space: spaces.Space, *networks: Layers) -> SparseNormaliser:
     for net in networks:
-        if not isinstance(net[first := int(isinstance(net[0], nn.Flatten))], nn.Linear):
+        first = 1 if isinstance(net[0], nn.Flatten) else 0
+        if not isinstance(net[first], nn.Linear):
             raise InputError(f"--sparse-obs needs an array as the observation, and no --cnn; the space is {space}")
         net[first] = SparseLinear(net[first])
     return SparseNormaliser(space)
@@ -816,7 +817,7 @@ def check_args(args: Args) -> None:
         flag, value = "--" + field.name.replace("_", "-"), getattr(args, field.name)
         if isinstance(value, np.generic):
             raise InputError(f"{flag} is a NumPy scalar, which a checkpoint cannot hold: pass value.item()")
-        low = int(field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts"))
+        low = 1 if field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts") else 0
         high = 1 if field.name in ("gamma", "gae_lambda", "tau", "start_e", "end_e") else math.inf
         if isinstance(value, int | float) and not low <= value <= high:
             raise InputError(f"{flag} must be from {low} to {high}, not {value}")

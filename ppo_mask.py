@@ -393,7 +393,7 @@ class SparseNormaliser(Normaliser):
 
     def update(self, obs: np.ndarray) -> None:
         rows = obs.reshape(-1, self.mean.numel())
-        super().update(rows[::17])  # a sample will do for the mean, and the whole would take long
+        super().update(rows[::17])  # a sample is enough and quicker; a prime stride spreads it over the env copies
         self.varied = np.append(self.varied, np.setdiff1d(np.flatnonzero(rows.min(0) != rows.max(0)), self.varied))
 
     def __call__(self, obs: np.ndarray) -> Tensor:
@@ -424,7 +424,8 @@ class SparseLinear(nn.Module):
 
 def make_sparse(space: spaces.Space, *networks: Layers) -> SparseNormaliser:
     for net in networks:
-        if not isinstance(net[first := int(isinstance(net[0], nn.Flatten))], nn.Linear):
+        first = 1 if isinstance(net[0], nn.Flatten) else 0
+        if not isinstance(net[first], nn.Linear):
             raise InputError(f"--sparse-obs needs an array as the observation, and no --cnn; the space is {space}")
         net[first] = SparseLinear(net[first])
     return SparseNormaliser(space)
@@ -445,8 +446,10 @@ def numpy_forward(normalise: Normaliser, net: Any) -> Callable[[np.ndarray], np.
     def forward(obs: np.ndarray) -> np.ndarray:
         x = obs if normalise.discrete else ((obs.astype(np.float32) - mean) / std).reshape(len(obs), -1)
         for kind, weights in layers:
-            if weights:
-                x = sum(weights[1:], x @ weights[0].T) if kind is nn.Linear else weights[0][x]
+            if kind is nn.Linear:
+                x = x @ weights[0].T + (weights[1] if len(weights) > 1 else 0)  # the bias, if it has one
+            elif kind is nn.Embedding:
+                x = weights[0][x]
             elif kind is not nn.Flatten:
                 x = np.tanh(x) if kind is nn.Tanh else np.maximum(x, 0)
         return finite_array(x)
@@ -764,7 +767,7 @@ def check_args(args: Args) -> None:
         flag, value = "--" + field.name.replace("_", "-"), getattr(args, field.name)
         if isinstance(value, np.generic):
             raise InputError(f"{flag} is a NumPy scalar, which a checkpoint cannot hold: pass value.item()")
-        low = int(field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts"))
+        low = 1 if field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts") else 0
         high = 1 if field.name in ("gamma", "gae_lambda", "tau", "start_e", "end_e") else math.inf
         if isinstance(value, int | float) and not low <= value <= high:
             raise InputError(f"{flag} must be from {low} to {high}, not {value}")

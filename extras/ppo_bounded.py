@@ -678,7 +678,7 @@ def check_args(args: Args) -> None:
         flag, value = "--" + field.name.replace("_", "-"), getattr(args, field.name)
         if isinstance(value, np.generic):
             raise InputError(f"{flag} is a NumPy scalar, which a checkpoint cannot hold: pass value.item()")
-        low = int(field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts"))
+        low = 1 if field.type in (int, "int") and field.name not in ("seed", "eval_episodes", "learning_starts") else 0
         high = 1 if field.name in ("gamma", "gae_lambda", "tau", "start_e", "end_e") else math.inf
         if isinstance(value, int | float) and not low <= value <= high:
             raise InputError(f"{flag} must be from {low} to {high}, not {value}")
