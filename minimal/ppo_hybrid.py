@@ -31,7 +31,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
+    exp_name: str = f"minimal_{Path(__file__).stem}"  # dashboards average the runs of one name
     seed: int = 1  # the same seed gives the same run on a CPU
     torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
     cuda: bool = True  # use a GPU if there is one

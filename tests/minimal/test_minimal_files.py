@@ -105,7 +105,7 @@ def test_a_lone_copy_of_ppo_does_so_in_its_own_process_and_tracks_the_run_with_i
     assert re.search(LAST_LINE, run_alone(ppo_mask, "--no-cuda", "--track"))
     [folder] = Path().glob("wandb/offline-run-*")
     [record] = folder.glob("*.wandb")
-    assert b"Taxi-v4__ppo_mask__1__" in record.read_bytes()
+    assert b"Taxi-v4__minimal_ppo_mask__1__" in record.read_bytes()
     assert b"episodic_return" in record.read_bytes() or b"SPS" in record.read_bytes()
     assert list(folder.glob("files/code/**/ppo_mask.py"))
 
