@@ -1,5 +1,6 @@
 # A wandb sweep over ppo_mask.py. From the repository's root: wandb sweep benchmark/sweep.yaml
 program: ppo_mask.py
+project: masked-rl  # a sweep overrules the script's --wandb-project-name
 method: bayes
 run_cap: 40
 metric:

@@ -15,6 +15,7 @@ import wandb
 
 from mask_tools.errors import InputError, errors_as_messages
 from mask_tools.optional import needs_extra
+from mask_tools.studies.names import wandb_name
 
 with needs_extra("dashboard"):
     import wandb_workspaces.reports.v2 as reports
@@ -49,13 +50,13 @@ def make_workspace(args: Args, entity: str) -> Any:
     filters = [workspaces.Metric("State").notin(["crashed", "failed", "killed"])]  # a study starts those again
     if args.study:
         study = Path(args.study).stem if args.study.lower().endswith(".toml") else args.study
-        filters.append(workspaces.Config("study") == study)
+        filters.append(workspaces.Config("study") == wandb_name(study))
         keys = ["task", "strategy", "fingerprint"]  # the last keeps runs from before a --rerun apart
     else:
         study = "all runs"
-        keys = ["env_id", "exp_name"]
+        keys = ["env_id", "env_kwargs", "exp_name"]
     if args.task:
-        filters.append(workspaces.Config(keys[0]) == args.task)
+        filters.append(workspaces.Config(keys[0]) == wandb_name(args.task))
     sections = [
         workspaces.Section(name=name, panels=[panel(tag) for tag in tags], is_open=i < OPEN_SECTIONS)
         for i, (name, tags) in enumerate(SECTIONS.items())
@@ -63,7 +64,7 @@ def make_workspace(args: Args, entity: str) -> Any:
     return workspaces.Workspace(
         entity=entity,
         project=args.wandb_project_name,
-        name=f"{study}: {args.task}" if args.task else study,
+        name=": ".join(wandb_name(name) for name in (study, args.task) if name),
         sections=sections,
         settings=workspaces.WorkspaceSettings(x_axis=X_AXIS, max_runs=50),
         runset_settings=workspaces.RunsetSettings(

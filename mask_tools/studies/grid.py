@@ -1,7 +1,6 @@
 """Reads a study's TOML file and expands it into trials. docs/studies.md describes the format."""
 
 import json
-import re
 import shlex
 import sys
 import tomllib
@@ -13,6 +12,7 @@ from typing import Any
 
 from mask_tools.errors import InputError
 from mask_tools.studies.commands import dashed, given_flags, without
+from mask_tools.studies.names import file_name
 from mask_tools.studies.scripts import INSTALLED, Outline, find_script, outline
 
 GRID_KEYS: dict[str, Any] = {
@@ -64,10 +64,6 @@ class Trial:
     @property
     def fingerprint(self) -> str:
         return self.script.fingerprint(self.words)
-
-
-def file_name(text: str) -> str:
-    return re.sub(r"[^\w.+-]+|^\.+", "_", text)
 
 
 def check_keys(table: Any, kinds: dict[str, Any], required: set[str]) -> None:

@@ -15,6 +15,7 @@ from mask_tools.errors import InputError
 from mask_tools.runs.origin import keep_script, record_origin
 from mask_tools.studies.changes import changes_in_folder
 from mask_tools.studies.grid import Trial, file_name
+from mask_tools.studies.names import wandb_name
 from mask_tools.studies.scripts import digest, outline
 
 ATTEND = Path(__file__).with_name("attend.py")
@@ -51,8 +52,8 @@ class Launch:
     def variables(self) -> dict[str, str]:
         if not self.track:
             return {}
-        trial = self.trial
-        return {"WANDB_RUN_GROUP": trial.strategy, "WANDB_JOB_TYPE": trial.task, "WANDB_TAGS": trial.study}
+        names = {"RUN_GROUP": self.trial.strategy, "JOB_TYPE": self.trial.task, "TAGS": self.trial.study}
+        return {f"WANDB_{key}": wandb_name(name) for key, name in names.items()}
 
     @property
     def log(self) -> Path:
@@ -114,11 +115,11 @@ class Launch:
     def write_wandb_config(self) -> dict[str, str]:
         """Returns the variable that makes wandb add these keys to the script's own."""
         trial = self.trial
-        config = {"study": trial.study, "task": trial.task, "strategy": trial.strategy}
+        config = {"study": wandb_name(trial.study), "task": wandb_name(trial.task), "strategy": trial.strategy}
         config["fingerprint"] = trial.fingerprint
         path = self.folder / "wandb-config.yaml"
         path.write_text(json.dumps({key: {"value": value} for key, value in config.items()}))  # JSON is YAML too
-        return {"WANDB_CONFIG_PATHS": str(path)}
+        return {"WANDB_SWEEP_PARAM_PATH": str(path.resolve())}  # WANDB_CONFIG_PATHS makes wandb.init fail
 
     def check_script(self) -> None:
         try:

@@ -1,13 +1,13 @@
 """Finds a strategy's script and reads it, without running it: which flags it takes, and what its code is."""
 
 import ast
-import hashlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mask_tools.studies.commands import Flags, flag_name, given_flags, spelled, that_matter
+from mask_tools.studies.names import digest
 
 INSTALLED = Path(__file__).parents[2]
 FULL_SCRIPT_FLAGS = frozenset({"seed", "exp_name", "run_dir", "resume", "track", "eval_only"})
@@ -31,10 +31,6 @@ class Outline(NamedTuple):
     def fingerprint(self, words: list[str]) -> str:
         """Equal for two runs that may share a row of a table."""
         return digest([self.code, sorted(self.flags(words).items())])
-
-
-def digest(value: Any) -> str:
-    return "v" + hashlib.sha256(ascii(value).encode()).hexdigest()[:9]  # with a letter, no spreadsheet sees a number
 
 
 def find_script(name: str, study_folder: Path) -> Path | None:

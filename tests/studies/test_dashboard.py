@@ -1,14 +1,26 @@
-"""The wandb workspace, as an object. Nothing here connects to a server."""
+"""Tracked studies through the real wandb, offline, and the workspace as an object. Nothing connects to a server."""
+
+import json
+import subprocess
+import sys
 
 import pytest
 import wandb
-from scripts import DDPG, DQN, PPO_MASK, scalars
+import yaml
+from scripts import DDPG, DQN, PPO_MASK, ROOT, scalars
 from wandb_workspaces import workspaces
 
-from mask_tools import dashboard
+from mask_tools import dashboard, study
 from mask_tools.errors import InputError
-from mask_tools.studies.grid import read_study
-from mask_tools.studies.launch import Launch
+from mask_tools.studies.names import wandb_name
+
+REAL = """
+seeds = [1]
+[[grid]]
+tasks = { "size=9, it's +1" = "Taxi-v4" }
+flags = "--env-id $task --total-timesteps 512 --num-envs 2 --num-steps 256 --update-epochs 1 --eval-episodes 1"
+strategies = { "ppo+mask" = "ppo_mask.py", minimal = "minimal/ppo_mask.py" }
+"""
 
 
 def test_each_panel_shows_a_tag_that_a_real_run_logs_as_a_mean_over_seeds(tmp_path):
@@ -23,13 +35,44 @@ def test_each_panel_shows_a_tag_that_a_real_run_logs_as_a_mean_over_seeds(tmp_pa
     assert {(panel.x, panel.groupby_aggfunc) for panel in panels} == {("global_step", "mean")}
 
 
-def test_a_studys_view_groups_by_keys_that_its_runs_carry(here):
-    trial = read_study("mine.toml")[0]
-    path = Launch(trial, here).write_wandb_config()["WANDB_CONFIG_PATHS"]
-    config = wandb.sdk.lib.config_util.dict_from_config_file(path)
-    runs = dashboard.make_workspace(dashboard.Args(study="mine.toml", task="a"), "team").runset_settings
-    assert [config[key.name] for key in runs.groupby] == ["a", "fragile", trial.fingerprint]
-    assert f"'{config['study']}'" in runs.filters and "'a'" in runs.filters
+def leet(*words):
+    output = subprocess.check_output([sys.executable, "-m", "wandb", "leet", *words], text=True)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_a_tracked_study_gives_wandb_what_the_dashboard_filters_groups_and_plots_by(here, monkeypatch):
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(here))
+    (here / "real.toml").write_text(REAL)
+    study.main(study.Args("real.toml", track=True))
+    view = dashboard.make_workspace(dashboard.Args(study="real.toml", task="size=9, it's +1"), "team").runset_settings
+    everything = dashboard.make_workspace(dashboard.Args(), "team").runset_settings
+    groups = set()
+    for file in here.glob("wandb/offline-run-*/*.wandb"):
+        records = leet("inspect", "--json", file)
+        run = next(record["run"] for record in records if record["type"] == "run")
+        config = run["config"]["update"]
+        assert f"'{config['study']}'" in view.filters and f"'{config['task']}'" in view.filters
+        assert run["tags"] == ["real"] and run["job_type"] == config["task"]
+        groups |= {tuple(config[key.name] for key in settings.groupby) for settings in (view, everything)}
+        history = [record["history"]["item"] for record in records if record["type"] == "history"]
+        for tag in ("charts/episodic_return", "eval/return_mean", "masks/legal_share", "losses/entropy"):
+            assert any(tag in point and dashboard.X_AXIS in point for point in history)
+    assert len(groups) == 4  # each view has a line for each of the two scripts
+
+
+@pytest.mark.parametrize("name", ["size=9", "ppo+mask", "a,b", "x" * 65, "it's 4\u00d74", "a\\b"])
+def test_any_name_becomes_one_that_wandb_and_its_views_take(name):
+    taken = wandb_name(name)
+    assert len(taken) <= 64 and "," not in taken and taken != wandb_name(f"{name}+")
+    view = dashboard.make_workspace(dashboard.Args(study=name, task=name), "team")
+    filters = json.dumps(view._to_model().spec.section.run_sets[0].filters)
+    assert filters.count(json.dumps(taken)) == 2
+
+
+def test_the_sweep_logs_to_the_project_that_the_dashboard_shows():
+    sweep = yaml.safe_load((ROOT / "benchmark/sweep.yaml").read_text())
+    assert sweep["project"] == dashboard.Args.wandb_project_name == PPO_MASK.module.Args().wandb_project_name
 
 
 def test_without_a_login_it_says_how_to_get_one():
