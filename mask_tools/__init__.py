@@ -11,6 +11,7 @@ from mask_tools.adapters.joint_actions import JointActions
 from mask_tools.adapters.mask_in_info import GameMaskInInfo, MaskInInfo
 from mask_tools.adapters.mask_per_part import MaskPerPart
 from mask_tools.adapters.old_gym import OldGym
+from mask_tools.adapters.open_spiel import OpenSpiel
 from mask_tools.adapters.player_rows import PlayerRows
 from mask_tools.adapters.take_turns import TakeTurns
 from mask_tools.adapters.team import Team
@@ -29,6 +30,7 @@ __all__ = [
     "MaskInInfo",
     "MaskPerPart",
     "OldGym",
+    "OpenSpiel",
     "PlayerRows",
     "TakeTurns",
     "Team",

@@ -44,7 +44,8 @@ class Human:
         self.board_shape = BOARD_SHAPES.get(type(game.unwrapped).__module__)
         self.action_name = getattr(game, "action_name", str)
         # In other games a move may be a secret, such as a bid that is made at the same time as one's own.
-        self.moves_are_open = render or self.board_shape is not None or hasattr(game, "action_name")
+        has_names = hasattr(game, "action_name") and not getattr(game, "hidden_moves", False)
+        self.moves_are_open = render or self.board_shape is not None or has_names
 
     def sit_down(self, seat: Seat) -> None:
         self.seat = seat

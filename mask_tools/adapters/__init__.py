@@ -1,1 +1,1 @@
-"""One adapter a file. None imports anything of ours, so each can be copied alone."""
+"""One adapter a file: each makes one change to an env."""
