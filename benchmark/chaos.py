@@ -3,13 +3,11 @@
     python -m benchmark.chaos
 
 Fails on a wrong exit code, lost work, a changed setting, a forbidden action or a process left behind. A script that
-already has a row in --out is skipped. Each start runs the script as __main__ in a fork of this process, which has
+already has a row in --results is skipped. Each start runs the script as __main__ in a fork of this process, which has
 already imported torch.
 """
 
 import contextlib
-import csv
-import gc
 import json
 import multiprocessing
 import os
@@ -20,6 +18,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from signal import SIG_DFL, SIGHUP, SIGINT, SIGKILL, SIGTERM, signal
@@ -31,15 +30,17 @@ import torch
 import torch.utils.tensorboard
 import tyro
 
+from benchmark import store
+
 ROOT = Path(__file__).parent.parent
-COPIES = 4
+NUM_ENVS = 4
 EPISODE = 5  # steps
 STEPS_PER_FAULT = 2000  # on average a start gets half as far, so the run outlasts its faults
-LARGEST_OVERSHOOT = {"ppo_mask": COPIES * 64, "dqn_mask": COPIES}  # a rollout, and one step of all copies
+LARGEST_OVERSHOOT = {"ppo_mask": NUM_ENVS * 64, "dqn_mask": NUM_ENVS}  # a rollout, and one step of all envs
 
 
 class Fault(NamedTuple):
-    env: str = ""  # what one copy of the env does
+    env: str = ""  # what one of the envs does
     signum: int = 0  # what is then sent to the main process
     to_all: bool = False  # or to its whole process group
     when: str = "training"
@@ -64,7 +65,7 @@ FAULTS = {
 
 
 class Flaky(gym.Env):
-    """Pays for the action that it shows. The copy that takes `folder`/plan fails as that says.
+    """Pays for the action that it shows. The env that takes `folder`/plan fails as that says.
 
     It depends on the run's settings: it needs `folder`, and only --mask-source info:legal finds its true mask.
     """
@@ -150,7 +151,7 @@ def expect_exit(process: Any, folder: Path, code: int, seconds: float) -> None:
 def hit(script: str, folder: Path, fault: Fault, rng: random.Random, *flags: str) -> float:
     """Starts the script and brings the fault about. Returns the seconds from then until no process is left."""
     (folder / "due").unlink(missing_ok=True)
-    (folder / "plan").write_text(json.dumps([fault.env, rng.randrange(1, STEPS_PER_FAULT // COPIES)]))
+    (folder / "plan").write_text(json.dumps([fault.env, rng.randrange(1, STEPS_PER_FAULT // NUM_ENVS)]))
     draft = folder / "run/checkpoint.tmp"
     process = start(script, folder, *flags)
     wait_for(lambda: not (folder / "plan").exists(), process)  # the first env is built
@@ -174,22 +175,21 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 
 
 def episode_steps(folder: Path) -> list[int]:
-    with (folder / "run/episodes.csv").open() as file:
-        return [int(row["step"]) for row in csv.DictReader(file)]
+    return [int(row["step"]) for row in store.read(folder / "run/episodes.csv")]
 
 
 def check_episodes(steps: list[int], global_step: int, starts: int) -> None:
-    """Every decision is in one episode, but for those in the episodes that a stop cut short."""
+    """Every step is in one episode, but for those in the episodes that a stop cut short."""
     require(steps == sorted(steps), "episodes.csv is not monotonic")
     unlogged = global_step - EPISODE * len(steps)
     require(unlogged >= 0, "episodes.csv has episodes twice")
-    require(unlogged <= starts * COPIES * (EPISODE - 1), "episodes.csv has lost episodes")
+    require(unlogged <= starts * NUM_ENVS * (EPISODE - 1), "episodes.csv has lost episodes")
 
 
 def chaos(script: str, folder: Path, faults: int, seed: int) -> dict[str, Any]:
     rng = random.Random(f"{script} {seed}")
     total = STEPS_PER_FAULT * (faults + 2)
-    flags = ["--total-timesteps", str(total), "--num-envs", str(COPIES), "--async-envs", "--no-cuda"]
+    flags = ["--total-timesteps", str(total), "--num-envs", str(NUM_ENVS), "--async-envs", "--no-cuda"]
     flags += ["--mask-source", "info:legal", "--env-kwargs", json.dumps({"folder": str(folder)})]
     flags += ["--hidden-sizes", "32", "--checkpoint-seconds", "0.5", "--seed", str(seed)]
     hit(script, folder, FAULTS["SIGTERM"], rng, *flags)  # which leaves a checkpoint to take the settings from
@@ -214,33 +214,14 @@ def chaos(script: str, folder: Path, faults: int, seed: int) -> dict[str, Any]:
     require(not (folder / "forbidden").exists(), "a forbidden action was sent")
     steps = episode_steps(folder)
     check_episodes(steps, result["global_step"], starts=faults + 2)
-    return {
-        "script": script,
-        "seed": seed,
-        "faults": faults,
-        "total_timesteps": total,
-        "global_step": result["global_step"],
-        "episodes": len(steps),
-        "eval_return_mean": result["eval_return_mean"],
-        "slowest_exit_seconds": round(slowest, 1),
-    }
+    return {"steps": result["global_step"], "episodes": len(steps), "slowest_exit_seconds": round(slowest, 1)}
 
 
-def main(faults: int = 50, seed: int = 1, out: Path = ROOT / "benchmark/results/chaos.csv") -> None:
-    torch.optim.Adam([torch.zeros(1)])  # its first use imports for seconds, which no fork should repeat
-    gc.freeze()  # or collections would make each fork copy this process's memory
-    rows = list(csv.DictReader(out.read_text().splitlines())) if out.exists() else []
-    done = {(row["script"], int(row["faults"]), int(row["seed"])) for row in rows}
+def main(faults: int = 50, seed: int = 1, results: Path = store.NEW / "chaos.csv") -> None:
     for script in LARGEST_OVERSHOOT:
-        if (script, faults, seed) in done:
-            continue
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(chaos(script, Path(folder), faults, seed))
-        with out.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[-1]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
-    print(out.read_text(), end="")
+            key = {"task": f"{faults} faults", "learner": script, "seed": seed}
+            store.run_once(results, key, partial(chaos, script, Path(folder), faults, seed))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """What each common masking mistake costs: a minimal script with that one edit, trained on Taxi.
 
-    python -m benchmark.mistakes
-
-Stored runs are skipped. `python -m benchmark.report` puts the results into the docs.
+python -m benchmark.mistakes
 """
 
 import contextlib
@@ -17,10 +15,9 @@ from typing import Any
 import gymnasium as gym
 import tyro
 
-from benchmark.running import store
+from benchmark import store
 
 ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "benchmark/results/mistakes.csv"
 STEPS = {"PPO": 150_000, "DQN": 75_000}
 SCRIPTS = {"PPO": "minimal/ppo_mask.py", "DQN": "minimal/dqn_mask.py"}
 # Each mistake is the text to find in the script, and the text to put in its place.
@@ -42,7 +39,7 @@ MISTAKES = {
 
 
 class Counted(gym.Wrapper):
-    """Taxi, which tolerates illegal actions. They are counted over all copies in this process."""
+    """Taxi, which tolerates illegal actions. They are counted over all envs in this process."""
 
     illegal = 0
 
@@ -81,7 +78,7 @@ def measure(algorithm: str, mistake: str, seed: int, **flags: Any) -> store.Row:
     return {"return": f"{result['eval_return_mean']:.5g}", "illegal": Counted.illegal}
 
 
-def main(seeds: tuple[int, ...] = (1, 2, 3), results: Path = RESULTS) -> None:
+def main(seeds: tuple[int, ...] = (1, 2, 3), results: Path = store.NEW / "mistakes.csv") -> None:
     for seed in seeds:
         for algorithm, mistake in MISTAKES:
             run = partial(measure, algorithm, mistake, seed, total_timesteps=STEPS[algorithm])

@@ -21,7 +21,7 @@ from unittest import mock
 
 import tyro
 
-from benchmark.running import store
+from benchmark import store
 from benchmark.safety.faulty_envs import FAULTS, Faulty, draw_case
 from mask_tools import doctor
 from mask_tools.checks import random_play

@@ -1,7 +1,9 @@
-"""Our own published tables and figures, from benchmark/results. Trains nothing.
+"""Rewrites the tables and figures in docs/ from benchmark/results. Trains nothing.
 
-python -m benchmark.report               rewrites the tables and study figures in docs/
-python -m benchmark.report runs/quick    prints all of a study's metrics, and runs mask_tools.report into that folder
+    python -m benchmark.report
+    python -m benchmark.report --publish learning outside
+
+--publish first takes those files of runs/benchmark into benchmark/results.
 """
 
 import re
@@ -10,12 +12,13 @@ from pathlib import Path
 import pandas as pd
 import tyro
 
-from mask_tools import report
+from benchmark import store
+from benchmark.outside import report as outside
 from mask_tools.errors import errors_as_messages
 from mask_tools.studies import figures, tables
-from mask_tools.studies.markup import as_markdown, number, with_caption
+from mask_tools.studies.markup import as_markdown, number
 from mask_tools.studies.markup import markdown_rows as markdown
-from mask_tools.studies.results import Results, measures, read_results
+from mask_tools.studies.results import Results, read_results
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmark/results"
@@ -67,7 +70,7 @@ def table(folder: Path, words: list[str]) -> str:
 def learning_table(cases: list[str]) -> str:
     rows = [["[Case](contributing.md#benchmarks)", "`python ...`", "Measure", "By seed"]]
     for case in cases:
-        runs = pd.read_csv(RESULTS / "learning.csv").query("case == @case")
+        runs = pd.read_csv(RESULTS / "learning.csv").groupby(["task", "learner"]).get_group(tuple(case.split("/")))
         scores, first = ", ".join(f"{round(score, 3):g}" for score in runs["score"]), runs.iloc[0]
         yardsticks = [f"{round(value, 3):g}" for value in runs["yardstick"].dropna()]
         if yardsticks:  # once, if all seeds share it
@@ -85,7 +88,7 @@ def stored_table(path: Path, columns: list[str]) -> str:
 
 
 def causes_table(learners: list[str]) -> str:
-    """The three figures on which we and the authors disagree, for some learners of benchmark/departures.py."""
+    """The three figures on which we and the authors disagree, for some learners of peers/authors_ppo.py."""
     runs = pd.read_csv(RESULTS / "departures.csv").set_index(["learner", "seed"])
     masking, naive, penalty = (runs[runs["task"] == task] for task in ("masking", "naive", "penalty"))
     figures = {
@@ -106,6 +109,8 @@ def causes_table(learners: list[str]) -> str:
 def generated(source: str, words: list[str]) -> str:
     if source == "learning":
         return learning_table(words)
+    if source == "outside":
+        return outside.beside_the_peers(*words)
     if source == "causes":
         return causes_table(words)
     if (RESULTS / f"{source}.csv").exists():
@@ -122,13 +127,13 @@ def filled(page: str) -> str:
     return MARKED.sub(fill, page)
 
 
-def main(folder: tyro.conf.Positional[Path | None] = None) -> None:
-    if folder is not None:
-        results = read_results([folder])
-        print(with_caption(tables.metrics_table(results, results.metrics)))
-        tags = tuple(tag for tag in figures.LABELS if tag in measures(results.curves))
-        report.main(report.Args((folder,), out=folder, tags=tags))
-        return
+def main(publish: tuple[str, ...] = ()) -> None:
+    for name in publish:
+        new = store.read(store.NEW / f"{name}.csv")
+        if not new:
+            raise SystemExit(f"error: there are no runs in {store.NEW / name}.csv")
+        store.write_all(RESULTS / f"{name}.csv", store.merged(store.read(RESULTS / f"{name}.csv"), new))
+    outside.draw(ROOT / "docs/outside.png")
     for page in ROOT.glob("docs/*.md"):
         page.write_text(filled(page.read_text("utf-8")), "utf-8")
     for study, tag, band in FIGURES:

@@ -1,10 +1,10 @@
 """Trains and evaluates every script on envs that check each action. Fails on a forbidden one or on any NaN.
 
     python -m benchmark.soak
-    python -m benchmark.soak --share 0.01 --results runs/soak.csv
+    python -m benchmark.soak --share 0.01
 
-Masks are random, from one legal action to all. Bounds are random, from zero width to a million. The board games need
-envpool. A case that has passed is stored in --results and skipped on a restart: delete that file to start afresh.
+Masks are random, from one legal action to all. Bounds and budgets are random, from zero width to a million. The board
+games need envpool. A case that has passed is stored in --results and skipped on a restart.
 """
 
 import contextlib
@@ -12,10 +12,8 @@ import importlib
 import importlib.util
 import io
 import json
-import multiprocessing
-import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,15 +22,12 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.envs.registration import EnvSpec
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmark.records import scalars
-from benchmark.running import store
+from benchmark import store
 from benchmark.safety.raising_envs import Strict
 from benchmark.safety.refereed_pool import Referee
-from mask_tools.runs.checkpoints import read_checkpoint
 
-RESULTS = Path(__file__).parent / "results/soak.csv"
-SEED = 1
 PPO = {"update_epochs": 2, "num_steps": 32}
 REPLAY = {"train_frequency": 64}
 POOL = {"env_wrapper": ("mask_tools:PlayerRows",), "mask_source": "info:legal_action_mask", "num_envs": 256}
@@ -40,19 +35,10 @@ POOL = {"env_wrapper": ("mask_tools:PlayerRows",), "mask_source": "info:legal_ac
 
 class Case(NamedTuple):
     script: str
-    env: str  # a class of benchmark/safety/raising_envs.py, or "envpool"
+    env: str  # a name in benchmark/safety/raising_envs.py, or "envpool"
     keywords: dict[str, Any]  # for the env
     flags: dict[str, Any]
     steps: int
-
-    @property
-    def about(self) -> str:
-        return " ".join([self.env, *(f"{key}={value}" for key, value in self.keywords.items())])
-
-    @property
-    def key(self) -> store.Row:
-        """With the steps, so that a short run never stands in for a long one or replaces it."""
-        return {"task": f"{self.about} steps={self.steps}", "learner": self.script, "seed": SEED}
 
 
 CASES = [
@@ -72,8 +58,8 @@ CASES = [
     Case("minimal.ppo_full_mask", "Dependent", {"nvec": [6, 5]}, PPO, 250_000),
     Case("minimal.dqn_mask", "Masks", {"nvec": [12]}, REPLAY, 250_000),
     Case("minimal.ddpg_bounded", "Bounds", {}, REPLAY, 250_000),
-    Case("minimal.ppo_per_action", "Masks", {"nvec": [4]}, PPO, 250_000),
     Case("minimal.ppo_hybrid", "Mixed", {}, PPO, 250_000),
+    Case("minimal.ppo_hybrid", "budgeted", {}, PPO, 250_000),
     Case("minimal.acer_mask", "Masks", {"nvec": [12]}, {}, 250_000),
     Case("minimal.ppo_mask_torchrun", "Masks", {"nvec": [12]}, PPO, 250_000),
     Case("dqn_mask", "envpool", {"task": "TicTacToe-v1", "threads": 4}, REPLAY | POOL, 250_000),
@@ -85,74 +71,51 @@ CASES = [
 ]
 
 
-def train_full(module: Any, entry_point: str, keywords: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Returns the logged values and the final weights."""
-    module.train(module.Args(env_id=entry_point, env_kwargs=json.dumps(keywords), run_dir="run", **flags))
-    return scalars(Path("run")) | read_checkpoint("run")["state"]["agent"]
-
-
-def train_minimal(module: Any, entry_point: str, keywords: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    gym.registry["Soak-v0"] = EnvSpec("Soak-v0", entry_point, disable_env_checker=True)
-    module.train(module.Args(env_id="Soak-v0", env_kwargs=json.dumps(keywords), run_dir="run", **flags))
-    return scalars(Path("run")) | torch.load("run/model.pt")
-
-
-def soak(script: str, env: str, keywords: dict[str, Any], flags: dict[str, Any], steps: int) -> tuple[int, int]:
+def soak(case: Case) -> store.Row:
     """The actions that the envs checked, evaluation included, and how many of those had only one legal value."""
     Strict.checked = Strict.forced = Referee.illegal = 0
-    module = importlib.import_module(script)
-    train = train_minimal if script.startswith("minimal.") else train_full
-    entry_point = "benchmark.safety.refereed_pool:make" if env == "envpool" else f"benchmark.safety.raising_envs:{env}"
-    flags = {"total_timesteps": steps, "num_envs": 64, "seed": SEED, "cuda": False} | flags
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
-        numbers = train(module, entry_point, keywords, flags)
+    script = importlib.import_module(case.script)
+    env_id = "benchmark.safety." + ("refereed_pool:make" if case.env == "envpool" else f"raising_envs:{case.env}")
+    if is_minimal := case.script.startswith("minimal."):  # which takes only registered envs
+        gym.registry["Soak-v0"] = EnvSpec("Soak-v0", env_id, disable_env_checker=True)
+        env_id = "Soak-v0"
+    flags = {"total_timesteps": case.steps, "num_envs": 64, "cuda": False} | case.flags
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        script.train(script.Args(env_id=env_id, env_kwargs=json.dumps(case.keywords), run_dir=folder, **flags))
+        if is_minimal:
+            numbers = torch.load(f"{folder}/model.pt")
+        else:
+            numbers = torch.load(f"{folder}/checkpoint.pt")["state"]["agent"]
+        events = EventAccumulator(folder, {"scalars": 0}).Reload()
+        numbers |= {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
     if Referee.illegal:
         raise RuntimeError(f"{Referee.illegal:,} of {Strict.checked:,} actions were forbidden")
     if broken := [name for name, values in numbers.items() if not np.isfinite(np.asarray(values)).all()]:
         raise FloatingPointError(f"NaN or infinity in {broken}")
-    return Strict.checked, Strict.forced
+    return {"checked": Strict.checked, "forced": Strict.forced}
 
 
-def stored(case: Case, results: Path) -> store.Row | None:
-    return next((row for row in store.read(results) if store.name_of(row) == store.name_of(case.key)), None)
-
-
-def run_cases(cases: list[Case], jobs: int, results: Path) -> None:
-    """Stores each case as soon as it has passed. One that fails does not stop the others."""
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        started = {pool.submit(soak, *case): case for case in cases}
-        try:
-            for job in as_completed(started):
-                case = started[job]
-                if error := job.exception():
-                    print(f"FAILED: {case.script} on {case.about}: {error!r}", flush=True)
-                else:
-                    checked, forced = job.result()
-                    store.write(results, case.key | {"checked": checked, "forced": forced})
-                    print(f"passed: {case.script} on {case.about}", flush=True)
-        finally:
-            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the cases that have not begun
-
-
-def main(share: float = 1.0, jobs: int = 2, results: Path = RESULTS) -> None:
-    """Prints a Markdown table. --share scales the steps."""
+def main(share: float = 1.0, results: Path = store.NEW / "soak.csv") -> None:
+    """
+    Args:
+        share: of each case's steps.
+    """
     cases = [case._replace(steps=round(case.steps * share)) for case in CASES]
     if importlib.util.find_spec("envpool") is None:
         print("Leaving out the board games: they need envpool, of benchmark/requirements-outside.txt.")
         cases = [case for case in cases if case.env != "envpool"]
-    waiting = [case for case in cases if not stored(case, results)]
-    print(f"{len(waiting)} of {len(cases)} cases to run. Those that have passed are in {results}.", flush=True)
-    run_cases(waiting, jobs, results)
-
-    rows = [row for case in cases if (row := stored(case, results))]
-    if len(rows) < len(cases):
-        sys.exit(f"{len(cases) - len(rows)} of {len(cases)} cases failed.")
-    counts = np.array([[int(row["checked"]), int(row["forced"])] for row in rows])
-    print("\n| Script | Env | Actions checked | With no choice |\n|---|---|---|---|")
-    for case, (checked, forced) in zip(cases, counts):
-        print(f"| `{case.script}` | {case.about} | {checked:,} | {forced:,} |")
-    checked, forced = counts.sum(0)
-    print(f"| all | | {checked:,} | {forced:,} |\n\nNo forbidden action and no NaN.")
+    passed = []
+    for case in cases:
+        task = " ".join([case.env, *(f"{name}={value}" for name, value in case.keywords.items())])
+        key = {"task": task, "learner": case.script, "seed": 1, "steps": case.steps}
+        try:
+            passed.append(store.run_once(results, key, partial(soak, case)))
+        except Exception as error:  # one case that fails does not stop the others
+            print(f"FAILED: {case.script} on {task}: {error!r}", flush=True)
+    if len(passed) < len(cases):
+        raise SystemExit(f"{len(cases) - len(passed)} of {len(cases)} cases failed.")
+    checked, forced = (sum(int(row[column]) for row in passed) for column in ("checked", "forced"))
+    print(f"No forbidden action and no NaN in {checked:,} actions, {forced:,} of them with no choice.")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ import yaml
 from scripts import ALL, HAS_ENGINE, PPO_MASK, ROOT, checkpoint, scalars
 
 import ppo_mask
-from benchmark.grid import read_study
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RECIPES = ROOT / "docs/recipes.md"
@@ -25,9 +24,7 @@ COMMAND = re.compile(r"(?m)(?:^|&& )python (?:-m )?([\w./]+)(.*)$")
 
 def run_command(program, words):
     module = importlib.import_module(program.removesuffix(".py").replace("/", "."))
-    if program == "benchmark.study":
-        assert read_study(tyro.cli(module.Args, args=words).study)
-    elif program.startswith("benchmark."):  # long runs: only their flags are checked
+    if program.startswith("benchmark."):  # long runs: only their flags are checked
         tyro.cli(wraps(module.main)(lambda *_, **__: None), args=words)
     elif program == "envs.schedules":
         tyro.cli(module.main, args=words)

@@ -81,7 +81,7 @@ def unbounded_knapsack() -> gym.Env:
         return {"action_mask": obs["action_mask"], "weights": weights, "values": values, "load": load}
 
     env = gym.make("or_gymnasium:Knapsack-v0", disable_env_checker=True)
-    # It draws its 200 items once, unseeded. Every copy here gets those of seed 0.
+    # It draws its 200 items once, unseeded. Every env here gets those of seed 0.
     with mock.patch.object(env.unwrapped, "randomize_params_on_reset", True):
         env.reset(seed=0)
     return AsDict(env, read, weights=box((200,), np.int32), values=box((200,), np.int32), load=box((1,), np.int32))
@@ -100,7 +100,7 @@ def ft06() -> gym.Env:
 
 
 def from_envpool(task: str, num_envs: int, seed: int) -> Any:
-    """Copy i plays the instances of `seed + i`."""
+    """Env i plays the instances of `seed + i`."""
     return importlib.import_module("envpool").make_gymnasium(task, num_envs=num_envs, seed=seed, num_threads=1)
 
 

@@ -1,126 +1,89 @@
-"""The tables of docs/outside.md and docs/per-action.md, and the figure, from the stored runs. Trains nothing."""
+"""The tables and the figure of stored runs. Trains nothing."""
 
-import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from scipy import stats
 
-from benchmark.outside.ours import ROOT
+from benchmark import store
+from benchmark.outside.ours import MARKS
 from benchmark.outside.tasks import TASKS
-from benchmark.report import markdown
-from mask_tools.studies import intervals
+from mask_tools.studies.markup import markdown_rows as markdown
 
-OUTSIDE = ROOT / "benchmark/results/outside.csv"
-PER_ACTION = ROOT / "benchmark/results/per_action.csv"
-LEARNERS = {
-    "ours": "Ours",
-    "peer": "MaskablePPO",
-    "peer-with-our-settings": "MaskablePPO, our settings",
-    "per-action": "Ours, per action",
-}
-COLOURS = ("#0072b2", "#7f7f7f", "#e69100", "#009e73")
-Runs = dict[str, pd.DataFrame]  # of one task, by learner
-MARKED = re.compile(r"(?s)(<!-- results -->\n).*?(<!-- end -->)")
+PUBLISHED = store.PUBLISHED / "outside.csv"
+LEARNERS = {"ours": "Ours", "peer": "MaskablePPO", "peer-with-our-settings": "MaskablePPO, our settings"}
+COLOURS = ("#0072b2", "#7f7f7f", "#e69100")
+MEASURES = {"score": "final", "mean": "mean over the run"}
 
 
-def read_runs(path: Path) -> dict[str, Runs]:
-    """In the order of TASKS."""
-    tasks = dict(iter(pd.read_csv(path, dtype={"task": str}).groupby("task")))
-    return {name: dict(iter(tasks[name].groupby("learner"))) for name in TASKS if name in tasks}
+def points(curve: str) -> np.ndarray:
+    """The seconds and the scores, (2, evaluations)."""
+    return np.array([point.split(":") for point in curve.split()], float).T
+
+
+def read_runs(path: Path) -> dict[str, dict[str, pd.DataFrame]]:
+    """By task and learner. In a run's `mean`, each score counts for the time since the one before."""
+    runs = pd.read_csv(path, dtype={"task": str})
+    for run in runs.dropna(subset="curve").itertuples():
+        scores = np.interp(MARKS * run.seconds, *points(run.curve))
+        runs.loc[run.Index, "mean"] = scores @ np.diff(MARKS, prepend=0)
+    return {name: dict(iter(runs[runs["task"] == name].groupby("learner"))) for name in TASKS}
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 2):g}"
 
 
-def verdict(runs: Runs, optimum: float) -> str:
-    """Ours against the MaskablePPO with the better mean, or the quicker one if those are equal."""
-    peers = [seeds for learner, seeds in runs.items() if learner.startswith("peer")]
-    if "ours" not in runs or not peers:
-        return ""
-    ours = runs["ours"]
-    peer = max(peers, key=lambda seeds: (seeds["score"].mean(), -seeds["used"].median()))
-    if min(ours["score"].min(), peer["score"].min()) >= optimum:
-        our_time, peer_time = ours["used"].median(), peer["used"].median()
-        word = "ahead" if our_time <= peer_time / 2 else "behind" if peer_time <= our_time / 2 else "level"
-        return f"{word}: at the optimum in {our_time:.1f} s, against {peer_time:.1f} s"
-    lead = intervals.difference(ours["score"].to_numpy(), peer["score"].to_numpy())
-    word = "level"
-    if intervals.means_differ(ours["score"].to_numpy(), peer["score"].to_numpy()):
-        word = "ahead" if lead.value > 0 else "behind"
-    interval = "" if np.isnan(lead.low) else f" ({number(lead.low)} to {number(lead.high)})"
-    return f"{word}: {number(lead.value)}{interval}"
+def by_seed(values: pd.Series) -> str:
+    return " / ".join(map(number, values))
 
 
-def outside_table(path: Path) -> str:
-    tasks = read_runs(path)
-    learners = [learner for learner in LEARNERS if any(learner in runs for runs in tasks.values())]
-    rows = [["Task", "Masked random", *map(LEARNERS.__getitem__, learners), "Reference", "Ours is"]]
-    for name, runs in tasks.items():
-        scores: list = [
-            runs[learner]["score"] if learner in runs else [] for learner in ("random", *learners, "reference")
-        ]
-        cells = [" / ".join(map(number, seeds)) for seeds in scores]
-        cells[-1] += f" ({TASKS[name].reference_name})"
-        rows.append([TASKS[name].title, *cells, verdict(runs, TASKS[name].optimum)])
+def verdict(ours: pd.Series, other: pd.Series) -> str:
+    """By the 95% interval of the difference (Welch)."""
+    lead = ours.mean() - other.mean()
+    if min(len(ours), len(other)) < 3 or ours.nunique() == other.nunique() == 1:
+        return f"{number(lead)}, with no interval"
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns where all seeds of one side agree
+        low, high = stats.ttest_ind(ours, other, equal_var=False).confidence_interval()
+    word = "ahead" if low > 0 else "behind" if high < 0 else "level"
+    return f"{word}: {number(lead)} ({number(low)} to {number(high)})"
+
+
+def beside_the_peers(measure: str, path: Path = PUBLISHED) -> str:
+    rows = [["Task", "Masked random", *LEARNERS.values(), "Reference", "Ours is"]]
+    for name, runs in read_runs(path).items():
+        if runs:
+            ours, *peers = (runs[learner][measure] for learner in LEARNERS)
+            reference = f"{by_seed(runs['reference']['score'])} ({TASKS[name].reference_name})"
+            cells = map(by_seed, [runs["random"]["score"], ours, *peers])
+            rows.append([TASKS[name].title, *cells, reference, verdict(ours, max(peers, key=pd.Series.mean))])
     return markdown(rows)
 
 
-def per_action_table(path: Path) -> str:
-    runs = pd.read_csv(path)
-    rows = [["Task", "Measure", "By seed", "Heuristic"]]
-    for task, suffix, title, measure, form, heuristic in (
-        ("knapsack", "", "Knapsack, 50 items", "share of the optimum", "{:.2%}", "best ratio first"),
-        ("knapsack", "_at_100", "The same weights, 100 items", "share of the optimum", "{:.2%}", "best ratio first"),
-    ):
-        seeds = runs[runs["task"] == task]
-        if len(seeds):
-            scores = " / ".join(map(form.format, seeds["score" + suffix]))
-            rows.append([title, measure, scores, f"{form.format(seeds['heuristic' + suffix].iloc[0])} ({heuristic})"])
+def beside_the_published(path: Path) -> str:
+    rows = [["Task", "Measure", "Ours, new", "Ours, published", "The new runs are"]]
+    published = read_runs(PUBLISHED)
+    for name, runs in read_runs(path).items():
+        for column, measure in (MEASURES | {"steps": "steps"}).items() if "ours" in runs else ():
+            new, old = runs["ours"][column], published[name]["ours"][column]
+            rows.append([name, measure, by_seed(new), by_seed(old), verdict(new, old)])
     return markdown(rows)
 
 
-def draw(path: Path, picture: Path) -> None:
-    tasks = read_runs(path)
-    num_rows = -(-len(tasks) // 4)
-    figure = Figure(figsize=(12, 2.8 * num_rows + 0.5), layout="constrained")
-    panels = figure.subplots(num_rows, min(len(tasks), 4), squeeze=False)
+def draw(picture: Path) -> None:
+    figure = Figure(figsize=(12, 6.1), layout="constrained")
     legend = {}
-    for panel, (name, runs) in zip(panels.flat, tasks.items()):
+    for panel, (name, runs) in zip(figure.subplots(2, 4).flat, read_runs(PUBLISHED).items()):
         for (learner, label), colour in zip(LEARNERS.items(), COLOURS):
-            for curve in runs[learner]["curve"] if learner in runs else []:
-                seconds, scores = np.array([point.split(":") for point in curve.split()], float).T
-                [legend[label]] = panel.plot(seconds, scores, color=colour, linewidth=1, marker=".", markersize=4)
+            for curve in runs[learner]["curve"]:
+                [legend[label]] = panel.plot(*points(curve), color=colour, linewidth=1, marker=".", markersize=4)
         for kind, style in ("random", ":"), ("reference", "--"):
-            for value in runs[kind]["score"] if kind in runs else []:
-                panel.axhline(value, color="black", linestyle=style, linewidth=1)
-        panel.set_title(TASKS[name].title, fontsize="medium")
-        panel.set_xlabel(f"CPU seconds (dashed: {TASKS[name].reference_name})", fontsize="small")
-        panel.set_xlim(left=0)
+            panel.axhline(runs[kind]["score"].item(), color="black", linestyle=style, linewidth=1)
+        panel.set(title=TASKS[name].title, xlabel=f"CPU seconds (dashed: {TASKS[name].reference_name})", xlim=(0, None))
         panel.spines[["top", "right"]].set_visible(False)
-    for panel in panels.flat[len(tasks) :]:
-        panel.set_visible(False)
-    figure.suptitle("The greedy policy's return, a line for each seed. Dotted: masked random play", fontsize="medium")
+    figure.suptitle("The greedy policy's return, a line for each seed. Dotted: masked random play")
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(LEARNERS), frameon=False)
     figure.savefig(picture, dpi=100)
-
-
-def filled(page: Path, table: str) -> str:
-    return MARKED.sub(lambda match: f"{match[1]}\n{table}\n{match[2]}", page.read_text("utf-8"))
-
-
-def show_outside(path: Path) -> None:
-    print(outside_table(path))
-    draw(path, ROOT / "docs/outside.png" if path == OUTSIDE else path.with_suffix(".png"))
-    if path == OUTSIDE:
-        page = ROOT / "docs/outside.md"
-        page.write_text(filled(page, outside_table(path)), "utf-8")
-
-
-def show_per_action(path: Path) -> None:
-    print(per_action_table(path))
-    if path == PER_ACTION:
-        page = ROOT / "docs/per-action.md"
-        page.write_text(filled(page, per_action_table(path)), "utf-8")

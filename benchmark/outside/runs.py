@@ -1,43 +1,36 @@
 """Our defaults against MaskablePPO on eight tasks that we did not write, with the same CPU time for every run.
 
     python -m benchmark.outside
-    python -m benchmark.outside --tasks taxi --seconds 120 --results runs/taxi.csv
+    python -m benchmark.outside --learners ours --tasks taxi 2048 --seeds 11 12 13
 
-Stored runs are skipped. It needs benchmark/requirements-outside.txt, and a system that can fork.
+It ends with a table that compares our new runs with our published ones. It needs benchmark/requirements-outside.txt,
+and a system that can fork.
 """
 
 import json
-import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import ppo_mask
-from benchmark.outside import ours, peer, report
+from benchmark import store
+from benchmark.outside import ours, report
 from benchmark.outside.tasks import TASKS, random_play, score
-from benchmark.running import store
-from extras import ppo_per_action
 
-SECONDS = 60.0
-# These defaults are stored with a run, so that it is repeated when one of them changes.
-FLAGS = "learning_rate anneal_lr num_envs num_steps num_minibatches update_epochs gamma gae_lambda clip_coef ent_coef "
-FLAGS += "vf_coef max_grad_norm target_kl hidden_sizes mask_ent_coef clip_outliers bias_std"
+Learner = Literal["ours", "peer", "peer-with-our-settings"]
 
 
-def measure(name: str, learner: str, seed: int, seconds: float, changes: dict[str, Any]) -> store.Row:
-    task = TASKS[name]
-    clock = ours.Clock(seconds, partial(score, task), task.optimum)
+def measure(name: str, learner: Learner, seed: int, seconds: float, settings: str) -> store.Row:
+    task, changes = TASKS[name], json.loads(settings)
+    clock = ours.Clock(seconds, partial(score, task))
     if learner == "ours":
-        trained = ours.train(ppo_mask, task, seed, changes, clock)
-    elif learner == "per-action":
-        trained = ours.train(ppo_per_action, task, seed, changes, clock)
-    elif learner == "peer":
-        trained = peer.train(task, seed, None, clock)
+        steps = ours.train(task, seed, changes, clock)
     else:
-        trained = peer.train(task, seed, ppo_mask.Args(**changes), clock)
+        from benchmark.peers import maskable_ppo  # only now, so that our side runs without sb3-contrib
+
+        steps = maskable_ppo.train(task, seed, None if learner == "peer" else ours.ppo_mask.Args(**changes), clock)
     curve = " ".join(f"{used:.1f}:{value:.6g}" for used, value in clock.curve)
-    used, final = clock.curve[-1]
-    return {"score": f"{final:.6g}", "decisions": trained.decisions, "used": f"{used:.1f}", "curve": curve}
+    return {"score": f"{clock.curve[-1][1]:.6g}", "steps": steps, "curve": curve}
 
 
 def yardstick(name: str, kind: str) -> store.Row:
@@ -47,42 +40,29 @@ def yardstick(name: str, kind: str) -> store.Row:
 
 def main(
     tasks: tuple[str, ...] = tuple(TASKS),
-    learners: tuple[str, ...] = ("ours", "peer", "peer-with-our-settings"),
+    learners: tuple[Learner, ...] = ("ours", "peer", "peer-with-our-settings"),
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5),
-    seconds: float = SECONDS,
+    seconds: float = 60.0,
     settings: str = "{}",
-    results: Path = report.OUTSIDE,
-    redo: bool = False,
+    results: Path = store.NEW / "outside.csv",
 ) -> None:
     """
     Args:
-        seconds: CPU time of each run. Another value needs another --results.
-        settings: flags of ppo_mask.py to change, as JSON. They need another --results.
-        results: the CSV file of the runs. Any but the default gets its figure beside it.
-        redo: repeat stored runs too.
+        seconds: CPU time of each run.
+        settings: flags of ppo_mask.py to change, as JSON.
+        results: the file of the runs. Those in it are skipped, so give a new one after a change to the script.
     """
-    changes = json.loads(settings)
-    if unknown := (set(tasks) - set(TASKS)) | (set(learners) - set(report.LEARNERS)):
-        sys.exit(f"error: no {sorted(unknown)} among the tasks {list(TASKS)} and learners {list(report.LEARNERS)}")
+    if unknown := set(tasks) - set(TASKS):
+        raise SystemExit(f"error: no {sorted(unknown)} among the tasks {list(TASKS)}")
     if seconds <= 0:
-        sys.exit(f"error: --seconds must be above 0, not {seconds}")
-    if results == report.OUTSIDE and (changes or seconds != SECONDS):
-        sys.exit("error: --seconds and --settings need another --results, or they would replace the published runs")
-    if stored := {row["seconds"] for row in store.read(results)} - {"", str(seconds)}:
-        sys.exit(f"error: {results} holds runs of {stored.pop()} seconds: give another --results")
+        raise SystemExit(f"error: --seconds must be above 0, not {seconds}")
+    stored = {(row["seconds"], row["settings"]) for row in store.read(results) if row["seed"]}
+    if stored - {(str(seconds), settings)}:
+        raise SystemExit(f"error: {results} holds runs with other --seconds or --settings: give another --results")
 
-    args = ppo_mask.Args(**changes)
-    flags = " ".join(f"{name}={getattr(args, name)}" for name in dict.fromkeys([*FLAGS.split(), *changes]))
-    for seed in seeds:
-        for name in tasks:
-            for learner in learners:
-                if learner == "per-action" and not TASKS[name].has_rows:
-                    continue
-                key = {"task": name, "learner": learner, "seed": seed, "seconds": seconds}
-                key["settings"] = "" if learner == "peer" else flags
-                store.run_once(results, key, partial(measure, name, learner, seed, seconds, changes), redo)
-    for name in tasks:
-        for kind in ("random", "reference"):
-            key = {"task": name, "learner": kind, "seed": "", "seconds": ""}
-            store.run_once(results, key, partial(yardstick, name, kind), redo)
-    report.show_outside(results)
+    for seed, name, learner in product(seeds, tasks, learners):
+        key = {"task": name, "learner": learner, "seed": seed, "seconds": seconds, "settings": settings}
+        store.run_once(results, key, partial(measure, name, learner, seed, seconds, settings))
+    for name, kind in product(tasks, ("random", "reference")):
+        store.run_once(results, {"task": name, "learner": kind, "seed": ""}, partial(yardstick, name, kind))
+    print(report.beside_the_published(results))

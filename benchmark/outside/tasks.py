@@ -1,14 +1,14 @@
 """The eight tasks, the one evaluation that every policy gets, and what to compare its score with."""
 
 import inspect
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from benchmark import judges
+from benchmark.judges.exact import taxi_return
 from benchmark.outside import envs
 from benchmark.outside.envs import Obs
 from envs.knapsack import best_value
@@ -21,10 +21,8 @@ class Task(NamedTuple):
     title: str
     make: Callable[..., Any]
     episodes: int  # of an evaluation. One is enough where nothing is random
-    has_rows: bool  # so the per-action network applies
     reference_name: str
     reference: Callable[["Task"], float]
-    optimum: float = math.inf  # where a learner may well reach it
 
     @property
     def batched(self) -> bool:
@@ -32,28 +30,28 @@ class Task(NamedTuple):
 
 
 def start(task: Task, episodes: int) -> tuple[Any, Obs]:
-    """A copy for each episode, and the first observations, which are the same at every call."""
+    """An env for each episode, and the first observations, which are the same at every call."""
     if task.batched:
-        copies = task.make(episodes, EVAL_SEED)
-        return copies, copies.reset()[0]
-    copies = gym.vector.SyncVectorEnv([task.make] * episodes)
-    return copies, copies.reset(seed=EVAL_SEED)[0]
+        batch = task.make(episodes, EVAL_SEED)
+        return batch, batch.reset()[0]
+    batch = gym.vector.SyncVectorEnv([task.make] * episodes)
+    return batch, batch.reset(seed=EVAL_SEED)[0]
 
 
 def play(task: Task, policy: Policy, episodes: int) -> float:
-    """The mean return of each copy's first episode."""
-    copies, obs = start(task, episodes)
+    """The mean return of each env's first episode."""
+    batch, obs = start(task, episodes)
     returns = np.zeros(episodes)
     playing = np.ones(episodes, bool)
     while playing.any():
-        actions = obs["action_mask"].argmax(1)  # for the copies that have finished
+        actions = obs["action_mask"].argmax(1)  # for the envs that have finished
         actions[playing] = policy({name: entry[playing] for name, entry in obs.items()})
         if not obs["action_mask"][playing, actions[playing]].all():
             raise ValueError(f"the policy chose an illegal action on {task.title}")
-        obs, reward, terminated, truncated, _ = copies.step(actions)
+        obs, reward, terminated, truncated, _ = batch.step(actions)
         returns += reward * playing
         playing &= ~(terminated | truncated)
-    copies.close()
+    batch.close()
     return float(returns.mean())
 
 
@@ -62,17 +60,16 @@ def score(task: Task, policy: Policy) -> float:
         taxi = task.make().unwrapped
         states = np.arange(taxi.observation_space.n)
         actions = policy({"state": states, "action_mask": np.array([taxi.action_mask(state) for state in states])})
-        return judges.taxi_return(lambda state, _: actions[state])
+        return taxi_return(lambda state, _: actions[state])
     return play(task, policy, task.episodes)
 
 
+def random_legal(rng: np.random.Generator, obs: Obs) -> np.ndarray:
+    return np.where(obs["action_mask"], rng.random(obs["action_mask"].shape), -1).argmax(1)
+
+
 def random_play(task: Task) -> float:
-    rng = np.random.default_rng(0)
-
-    def policy(obs: Obs) -> np.ndarray:
-        return np.where(obs["action_mask"], rng.random(obs["action_mask"].shape), -1).argmax(1)
-
-    return play(task, policy, max(task.episodes, 100))
+    return play(task, partial(random_legal, np.random.default_rng(0)), max(task.episodes, 100))
 
 
 def first_fit(task: Task) -> float:
@@ -84,18 +81,15 @@ def keep_to_a_corner(task: Task) -> float:
     return score(task, lambda obs: (obs["action_mask"] * preference).argmax(1))
 
 
-def nearest_city(task: Task) -> float:
-    def policy(obs: Obs) -> np.ndarray:
-        cities = obs["coordinates"]  # (episodes, 20, 2)
-        distances = np.linalg.norm(cities - cities[np.arange(len(cities)), obs["position"], None], axis=-1)
-        return np.where(obs["action_mask"], distances, np.inf).argmin(1)
-
-    return score(task, policy)
+def nearest_city(obs: Obs) -> np.ndarray:
+    cities = obs["coordinates"]  # (episodes, 20, 2)
+    distances = np.linalg.norm(cities - cities[np.arange(len(cities)), obs["position"], None], axis=-1)
+    return np.where(obs["action_mask"], distances, np.inf).argmin(1)
 
 
 def knapsack_optimum(task: Task) -> float:
-    copies, obs = start(task, task.episodes)
-    capacity = copies.config["knapsack_total_budget"]
+    batch, obs = start(task, task.episodes)
+    capacity = batch.config["knapsack_total_budget"]
     return float(np.mean([best_value(*items, capacity) for items in zip(obs["weights"], obs["values"])]))
 
 
@@ -110,15 +104,13 @@ def unbounded_optimum(task: Task) -> float:
 
 
 TASKS = {
-    "taxi": Task("Taxi", envs.taxi, 300, False, "known optimum", lambda task: task.optimum, 7.93),
-    "vm-packing": Task("VMPacking (or-gymnasium)", envs.vm_packing, 100, True, "first fit", first_fit),
-    "knapsack": Task("Knapsack (envpool)", envs.knapsack, 256, True, "optimum", knapsack_optimum),
-    "unbounded": Task(
-        "Knapsack (or-gymnasium)", envs.unbounded_knapsack, 1, True, "optimum", unbounded_optimum, 17_400
-    ),
-    "2048": Task("2048 (envpool)", envs.game_2048, 128, False, "keep to a corner", keep_to_a_corner),
-    "ft06": Task("ft06 (graph-jsp-env)", envs.ft06, 1, True, "known optimum", lambda task: task.optimum, -55),
+    "taxi": Task("Taxi", envs.taxi, 300, "known optimum", lambda task: 7.93),
+    "vm-packing": Task("VMPacking (or-gymnasium)", envs.vm_packing, 100, "first fit", first_fit),
+    "knapsack": Task("Knapsack (envpool)", envs.knapsack, 256, "optimum", knapsack_optimum),
+    "unbounded": Task("Knapsack (or-gymnasium)", envs.unbounded_knapsack, 1, "optimum", unbounded_optimum),
+    "2048": Task("2048 (envpool)", envs.game_2048, 128, "keep to a corner", keep_to_a_corner),
+    "ft06": Task("ft06 (graph-jsp-env)", envs.ft06, 1, "known optimum", lambda task: -55),
     # These two are held out: no default may be chosen by its results on them.
-    "colouring": Task("GraphColoring (envpool)", envs.graph_colouring, 256, False, "first fit", first_fit),
-    "tsp": Task("TSP (envpool)", envs.plain_tsp, 256, False, "nearest neighbour", nearest_city),
+    "colouring": Task("GraphColoring (envpool)", envs.graph_colouring, 256, "first fit", first_fit),
+    "tsp": Task("TSP (envpool)", envs.plain_tsp, 256, "nearest neighbour", partial(score, policy=nearest_city)),
 }

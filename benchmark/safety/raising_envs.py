@@ -7,14 +7,16 @@ import numpy as np
 import pettingzoo
 from gymnasium import spaces
 
-SITUATIONS = 1024  # drawn for each copy at its first reset, since drawing at each step would take most of the time
+from mask_tools.adapters.budget import Budget
+
+SITUATIONS = 1024  # drawn for each env at its first reset, since drawing at each step would take most of the time
 
 
 class Strict(gym.Env):
     """Steps through random situations. Episodes end at random, by termination or by truncation."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (4,))
-    checked = forced = 0  # over all copies in this process
+    checked = forced = 0  # over all envs in this process
 
     def draw(self) -> None:
         raise NotImplementedError
@@ -132,6 +134,27 @@ class Mixed(Bounds):
         legal, forced, reward = super().judge(amounts)
         mask = self.masks[self.now]
         return legal and mask[choice], forced and mask.sum() == 1, reward + choice / 4
+
+
+class Spending(Strict):
+    """Three amounts under a random budget, added up in both precisions. Spending all of it pays most."""
+
+    action_space = spaces.Box(0, 1e6, (3,))
+
+    def draw(self) -> None:
+        self.budgets = 10 ** self.np_random.uniform(-9, 6, SITUATIONS) * (self.np_random.random(SITUATIONS) > 0.2)
+
+    @property
+    def budget(self) -> float:
+        return float(self.budgets[self.now])
+
+    def judge(self, action: Any) -> tuple[bool, bool, float]:
+        total = max(float(action.sum()), float(action.sum(dtype=np.float64)))
+        return action.min() >= 0 and total <= self.budget, self.budget == 0, total / (self.budget or 1)
+
+
+def budgeted() -> gym.Env:
+    return Budget(Spending(), "budget")
 
 
 class Game(pettingzoo.AECEnv):

@@ -33,37 +33,68 @@ class Free(gym.Env):
         return self.table[self.t], self.t % 3 - 1.0, self.t == 200, False, {}
 
 
+class Ring(gym.Env):
+    """A Graph in which each node has an edge to each of the next three. An action picks a node. Episodes of 20."""
+
+    observation_space = gym.spaces.Graph(gym.spaces.Box(0, 1, (4,)), gym.spaces.Box(0, 1, (1,)))
+
+    def __init__(self, nodes: int) -> None:
+        self.action_space = gym.spaces.Discrete(nodes)
+        rng = np.random.default_rng(0)
+        links = np.array([(node, (node + hop) % nodes) for node in range(nodes) for hop in (1, 2, 3)])
+        features = rng.random((nodes, 4), np.float32), rng.random((len(links), 1), np.float32)
+        self.graph = gym.spaces.GraphInstance(*features, links)
+
+    def action_masks(self) -> np.ndarray:
+        return self.graph.nodes[:, 1] < 0.5
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.t = 0
+        return self.graph, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.t += 1
+        return self.graph, float(self.graph.nodes[action, 0]), self.t == 20, False, {}
+
+
 class Stopwatch:
-    """Times `steps` decisions after `warm_up`, counted over all copies, and the env's share of that time.
+    """Times `steps` steps after `warm_up`, counted over all envs, in CPU seconds.
 
     With a `baton`, a pipe to another process's stopwatch, the two take `TURNS` turns each. A shared machine changes
     speed from second to second, and short turns let both sides meet the same conditions.
     """
 
     def __init__(self, warm_up: int, steps: int, baton: Connection | None = None, first: bool = False) -> None:
-        self.marks, self.baton, self.first = range(warm_up, warm_up + steps + 1, steps // TURNS), baton, first
-        self.count, self.in_env, self.totals = 0, 0.0, np.zeros(2)  # all seconds, and those in the env
-        self.began = np.zeros(2)
+        self.marks = range(warm_up, warm_up + steps + 1, steps // TURNS)
+        self.baton = baton
+        self.first = first
+        self.count = 0
+        self.in_env = 0.0
+        self.began = np.zeros(3)
+        self.totals = np.zeros(3)
 
-    def tick(self, decisions: int = 1) -> None:
+    def now(self) -> np.ndarray:
+        """CPU seconds, wall seconds, and the wall seconds spent in the env, whose clock is the cheaper to read."""
+        return np.array([time.process_time(), time.perf_counter(), self.in_env])
+
+    def tick(self, steps: int = 1) -> None:
         if self.count in self.marks:
             if self.count != self.marks[0]:
-                self.totals += (time.perf_counter(), self.in_env) - self.began
+                self.totals += self.now() - self.began
             if self.baton:
                 self.hand_over(self.baton)
-            self.began = np.array([time.perf_counter(), self.in_env])
-        self.count += decisions
+            self.began = self.now()
+        self.count += steps
 
     def hand_over(self, baton: Connection) -> None:
         if not (self.first and self.count == self.marks[0]):  # the first side starts once the other is warm
             baton.send(None)
         if self.first or self.count != self.marks[-1]:  # the second side has the last turn
-            if not baton.poll(600):
-                raise TimeoutError("the other side has stopped")
             baton.recv()
 
     def result(self) -> dict[str, float]:
-        return {"sps": (self.marks[-1] - self.marks[0]) / self.totals[0], "env_share": self.totals[1] / self.totals[0]}
+        cpu, wall, in_env = self.totals
+        return {"sps": (self.marks[-1] - self.marks[0]) / cpu, "env_share": in_env / wall}
 
 
 class Timed(gym.Wrapper):
@@ -72,7 +103,8 @@ class Timed(gym.Wrapper):
     watch = Stopwatch(0, TURNS)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
-        super().__init__(Free(**kwargs) if env_id == "Free" else gym.make(env_id, **kwargs))
+        ours = {"Free": Free, "Ring": Ring}
+        super().__init__(ours[env_id](**kwargs) if env_id in ours else gym.make(env_id, **kwargs))
         self.method = getattr(self.unwrapped, "action_masks", lambda: self.info["action_mask"])
 
     def action_masks(self) -> np.ndarray:
@@ -96,7 +128,7 @@ class Timed(gym.Wrapper):
 
 
 class TimedBatch(gym.vector.VectorEnv):
-    """`Free` with all copies stepped at once, which reports to `Timed.watch` too."""
+    """`Free` with all envs stepped at once, which reports to `Timed.watch` too."""
 
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
 

@@ -42,7 +42,12 @@ def test_the_barrier_lifts_a_dropped_move_and_leaves_an_illegal_one():
 
 
 def test_a_strong_barrier_keeps_the_entropy_up(tmp_path):
-    flags = {"env_id": "benchmark.tabled:kuhn", "env_kwargs": "{}", "num_envs": 32, "total_timesteps": 10_000}
+    flags = {
+        "env_id": "benchmark.tasks.batched_games:kuhn",
+        "env_kwargs": "{}",
+        "num_envs": 32,
+        "total_timesteps": 10_000,
+    }
     flags |= {"learning_rate": 0.01, "anneal_lr": False, "ent_coef": 0.0}
     SELFPLAY.train(tmp_path / "held", barrier_coef=10.0, **flags)
     SELFPLAY.train(tmp_path / "free", **flags)

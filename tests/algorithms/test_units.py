@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from scripts import ALL, DDPG, DQN, PPO_MASK, checkpoint, each, episodes, spy
+from unit_envs import learned_return
 
-from benchmark.units import learned_return
 from mask_tools.stepping import one_copy, turns
 from ppo_mask import Args, Normaliser, RewardScale, Row
 
@@ -97,7 +97,7 @@ def test_the_reward_scale_is_resumed(tmp_path):
 
 
 def test_a_tiny_return_is_printed_with_its_digits(tmp_path, capsys):
-    env = {"env_id": "benchmark.units:Signals", "env_kwargs": json.dumps({"reward_scale": 1e-6})}
+    env = {"env_id": "unit_envs:Signals", "env_kwargs": json.dumps({"reward_scale": 1e-6})}
     result = PPO_MASK.train(tmp_path, **env)
     printed = capsys.readouterr().out.split("eval_return_mean: ")[1].split()[0]
     assert float(printed) == pytest.approx(result["eval_return_mean"], rel=1e-3, abs=0)

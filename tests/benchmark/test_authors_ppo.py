@@ -1,4 +1,4 @@
-"""The authors' learner in benchmark/: its own maths by hand, and its switches against ppo_mask.py."""
+"""The authors' learner in benchmark/: its own maths by hand."""
 
 import math
 
@@ -7,9 +7,18 @@ import pytest
 import torch
 from scripts import HAS_ENGINE
 
-import ppo_mask
-from benchmark.authors_ppo import NVEC, Args, Step, actor_loss, gae, log_probs, sample, train
-from benchmark.departures import DEPARTURES, done_our_way
+from benchmark.peers.authors_ppo import (
+    DEPARTURES,
+    NVEC,
+    Args,
+    Step,
+    actor_loss,
+    done_our_way,
+    gae,
+    log_probs,
+    sample,
+    train,
+)
 
 
 def test_they_clip_each_component_and_add_the_sampled_choices_entropy():
@@ -28,31 +37,33 @@ def test_only_we_bootstrap_at_the_time_limit():
     assert gae(steps, values, Args(ours=("limit",)))[1] == pytest.approx(0.99 * 4 - 2)
 
 
-def test_its_distribution_is_that_of_ppo_mask():
+def test_its_distribution_is_a_categorical_over_the_legal_values_of_each_component():
     rng = np.random.default_rng(0)
     logits, mask = rng.normal(size=sum(NVEC)).astype(np.float32), rng.random(sum(NVEC)) < 0.5
     mask[np.cumsum(NVEC) - 1] = True
     greedy = sample(logits * 1e6, mask, rng)
-    assert greedy.tolist() == ppo_mask.sample(logits, mask, NVEC, None).tolist()
     logits, mask, action = (torch.tensor(x)[None] for x in (logits, mask, greedy))
+    parts = [torch.distributions.Categorical(logits=x) for x in logits.masked_fill(~mask, -math.inf)[0].split(NVEC)]
     by_component, entropy = log_probs(logits, mask, action)
-    expected = ppo_mask.log_prob_and_entropy(logits, mask, NVEC, action)
-    assert [by_component.sum().item(), entropy.item()] == pytest.approx([x.item() for x in expected], rel=1e-5)
+    assert greedy.tolist() == [part.mode.item() for part in parts]
+    assert by_component[0].tolist() == pytest.approx([part.logits.max().item() for part in parts], abs=1e-5)
+    assert entropy.item() == pytest.approx(sum(part.entropy().item() for part in parts), rel=1e-5)
 
 
 def test_the_names_of_learners():
-    assert (done_our_way("theirs"), done_our_way("ours")) == ((), DEPARTURES)
-    assert done_our_way("theirs+entropy+ratio") == ("ratio", "entropy")
+    assert (done_our_way("theirs"), done_our_way("ours")) == (set(), DEPARTURES)
+    assert done_our_way("theirs+entropy+ratio") == {"ratio", "entropy"}
     assert set(DEPARTURES) - set(done_our_way("ours-inputs")) == {"inputs"}
     for name in ("theirs-ratio", "ours+ratio", "ours-ration", "mine"):
-        with pytest.raises(ValueError, match="a learner is like"):
+        with pytest.raises(SystemExit, match="a learner is like"):
             done_our_way(name)
 
 
 @pytest.mark.skipif(not HAS_ENGINE, reason="needs the microRTS engine")
-def test_a_moment_of_training():
+@pytest.mark.parametrize("learner", ["theirs", "ours-batches"])
+def test_a_moment_of_training(learner):
     try:
-        result = train(Args(total_timesteps=1))
+        result = train(Args(ours=done_our_way(learner), total_timesteps=1))
     finally:
         torch.set_flush_denormal(False)
-    assert 0 <= result["mask_removed"] < 5 and 0 < abs(result["kl"]) < 1
+    assert 0 <= float(result["mask_removed"]) < 5 and 0 < abs(float(result["kl"])) < 1

@@ -1,34 +1,31 @@
 import functools
-from collections import Counter
 
 import gymnasium as gym
 import numpy as np
 import pettingzoo
 import pytest
-from pettingzoo.test import api_test, seed_test
 
-from benchmark.judges import (
-    best_constant_share_error,
+from benchmark.judges.exact import (
     consumption_error,
+    exploitability,
     least_consumption_error,
-    savings_visits,
     taxi_return,
     tictactoe_losses,
     tictactoe_observation,
 )
-from benchmark.spiel import exploitability, kuhn, leduc
 from envs.savings import SavingsEnv
+from mask_tools import OpenSpiel
 
 GAMMA = 0.95
 # Three squares are in a row exactly when their numbers in a magic square sum to 15.
 MAGIC = (2, 7, 6, 9, 5, 1, 4, 3, 8)
 
 
-def first_legal(obs, mask):
+def first_legal(obs, mask, seat=None):
     return mask.argmax()
 
 
-def uniform(obs, mask):
+def uniform(obs, mask, seat):
     return mask / mask.sum()
 
 
@@ -65,12 +62,13 @@ def minimax(mine, theirs):
 
 
 def test_minimax_never_loses_at_tictactoe():
-    assert tictactoe_losses(lambda obs, mask: minimax(*held(obs))[1]) == (0, 0)
+    assert tictactoe_losses(lambda obs, mask, seat: minimax(*held(obs))[1]) == (0, 0)
 
 
 def test_a_flaw_in_one_seat_shows_in_that_seat_only():
-    def policy(obs, mask):
+    def policy(obs, mask, seat):
         mine, theirs = held(obs)
+        assert seat == (len(mine) + len(theirs)) % 2
         return 1 if (mine, theirs) == (set(), {4}) else minimax(mine, theirs)[1]  # an edge loses to the centre
 
     first, second = tictactoe_losses(policy)
@@ -101,7 +99,7 @@ def test_a_bad_player_loses_as_many_lines_as_in_the_real_env_whose_boards_are_th
 
 def test_playing_on_a_taken_square_is_an_error():
     with pytest.raises(ValueError, match="chose square 0"):
-        tictactoe_losses(lambda obs, mask: 0)
+        tictactoe_losses(lambda obs, mask, seat: 0)
 
 
 @pytest.mark.parametrize(("share", "error"), [(0.715, 0), (0.5, 0.215 / 0.715), (1, 0.285 / 0.715)])
@@ -119,18 +117,6 @@ def test_the_exact_rule_read_off_the_observation_has_no_error_with_a_wage():
     assert consumption_error(policy, env, GAMMA, episodes=10) < 1e-6
 
 
-def test_one_share_is_exact_without_a_wage():
-    assert best_constant_share_error(SavingsEnv(), GAMMA) == pytest.approx(0)
-
-
-def test_no_constant_share_comes_close_with_a_wage():
-    env = SavingsEnv(wage=0.2)
-    wealth, exact = savings_visits(lambda obs, low, high: env.optimal_consumption(high, GAMMA), env, 100, 0)
-    searched = min(np.abs(share * wealth / exact - 1).mean() for share in np.linspace(0, 1, 1001))
-    assert best_constant_share_error(env, GAMMA) == pytest.approx(searched, abs=1e-4)
-    assert searched == pytest.approx(0.50, abs=0.005)
-
-
 def test_no_constant_share_comes_close_on_the_states_that_it_visits_itself():
     env, shares = SavingsEnv(wage=0.2), np.linspace(0.05, 1, 20)
     errors = [consumption_error(lambda obs, low, high, share=share: share * high, env, GAMMA) for share in shares]
@@ -141,61 +127,23 @@ def test_no_constant_share_comes_close_on_the_states_that_it_visits_itself():
 
 @pytest.mark.parametrize(("game_name", "expected"), [("kuhn_poker", 0.4583), ("leduc_poker", 2.3736)])
 def test_uniform_poker_has_its_known_exploitability(game_name, expected):
-    assert exploitability(game_name, uniform) == pytest.approx(expected, abs=1e-4)
+    assert exploitability(OpenSpiel(game_name), uniform) == pytest.approx(expected, abs=1e-4)
 
 
-def kuhn_equilibrium(obs, mask):
+def kuhn_equilibrium(obs, mask, seat):
     """The equilibrium in which the first player never opens. The tensor is seat (2), card (3), then the bets."""
     card, bets = obs["observation"][2:5].argmax(), obs["observation"][5:].reshape(3, 2)
+    assert obs["observation"][seat] == 1
     history = "".join("pb"[turn.argmax()] for turn in bets if turn.any())
     bet = {"": (0, 0, 0), "p": (1 / 3, 0, 1), "b": (0, 1 / 3, 1), "pb": (0, 1 / 3, 1)}[history][card]
     return np.array([1 - bet, bet], dtype=np.float32)
 
 
 def test_an_equilibrium_of_kuhn_poker_cannot_be_exploited():
-    assert exploitability("kuhn_poker", kuhn_equilibrium) == pytest.approx(0, abs=1e-6)
+    assert exploitability(OpenSpiel("kuhn_poker"), kuhn_equilibrium) == pytest.approx(0, abs=1e-6)
 
 
-def test_the_adapter_deals_evenly_and_pays_the_higher_card_in_kuhn_poker():
-    env, deals = kuhn(), Counter()
-    env.reset(seed=0)
-    for _ in range(600):
-        env.reset()
-        cards = tuple(env.observe(agent)["observation"][2:5].argmax() for agent in env.agents)
-        deals[cards] += 1
-        env.step(1)  # bet
-        env.step(1)  # call
-        returns = {}
-        for agent in env.agent_iter():
-            returns[agent] = env.last()[1]
-            env.step(None)
-        won = 2 if cards[0] > cards[1] else -2
-        assert returns == {"player_0": won, "player_1": -won}
-    assert list(deals.values()) == pytest.approx([100] * 6, abs=30)  # about three standard errors
-
-
-@pytest.mark.filterwarnings("ignore:Observation (is not|space for each)", "ignore:Environment has not defined a render")
-@pytest.mark.parametrize("factory", [kuhn, leduc])
-def test_the_adapter_passes_the_pettingzoo_checks(factory):
-    api_test(factory(), num_cycles=100)
-    seed_test(factory, num_cycles=100)
-
-
-def test_the_adapter_refuses_an_illegal_move():
-    env = leduc()
-    env.reset(seed=0)
-    with pytest.raises(ValueError, match="illegal move 0"):
-        env.step(0)  # folding, with no bet to face
-
-
-@pytest.mark.parametrize(
-    "probs", [lambda obs, mask: np.ones(3) / 3, lambda obs, mask: mask, lambda obs, mask: mask * np.nan]
-)
+@pytest.mark.parametrize("probs", [lambda mask: np.ones(3) / 3, lambda mask: mask, lambda mask: mask * np.nan])
 def test_probabilities_that_are_no_distribution_over_legal_actions_are_an_error(probs):
     with pytest.raises(ValueError, match="distribution over the legal actions"):
-        exploitability("leduc_poker", probs)
-
-
-def test_an_unknown_game_is_an_error_that_lists_the_known_ones():
-    with pytest.raises(ValueError, match="kuhn_poker"):
-        exploitability("kuhn", uniform)
+        exploitability(OpenSpiel("leduc_poker"), lambda obs, mask, seat: probs(mask))

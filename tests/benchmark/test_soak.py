@@ -12,10 +12,11 @@ import torch
 from scripts import EVERY_SCRIPT, ROOT
 
 import ppo_mask
-from benchmark import soak
+from benchmark import soak, store
 from benchmark.safety import refereed_pool
 from benchmark.safety.raising_envs import Bounds, Dependent, Masks, Mixed, Strict
 from benchmark.safety.refereed_pool import Referee
+from minimal import ppo_hybrid
 
 OURS = [case for case in soak.CASES if case.env != "envpool"]
 TIC_TAC_TOE = [case for case in soak.CASES if case.keywords.get("task") == "TicTacToe-v1"]
@@ -29,13 +30,13 @@ def moment(case, steps=256, **flags):
     flags = case.flags | {"num_envs": 4, "eval_episodes": 1} | flags
     if hasattr(importlib.import_module(case.script).Args, "learning_starts"):
         flags["learning_starts"] = 64
-    return soak.soak(case.script, case.env, case.keywords, flags, steps)
+    return list(soak.soak(case._replace(flags=flags, steps=steps)).values())
 
 
 def test_the_cases_cover_the_full_and_the_minimal_scripts():
     minimal = {f"minimal.{path.stem}" for path in ROOT.glob("minimal/*.py")}
     assert {case.script for case in OURS} >= minimal | {script.module.__name__ for script in EVERY_SCRIPT}
-    assert len({case.key["task"] + case.script for case in soak.CASES}) == len(soak.CASES)
+    assert len({(case.script, case.env, str(case.keywords)) for case in soak.CASES}) == len(soak.CASES)
 
 
 @each(OURS)
@@ -101,6 +102,12 @@ def test_an_amount_one_float_outside_its_bounds_is_caught_and_so_is_a_forbidden_
                     assert is_taken(env, (choice, action)) == (legal and choice == 0)
                 else:
                     assert is_taken(env, action) == legal
+
+
+def test_a_bound_that_is_cast_naively_is_caught(monkeypatch):
+    monkeypatch.setattr(ppo_hybrid, "cast_inside", lambda action, low, high, dtype: high.astype(dtype))
+    with pytest.raises(RuntimeError, match="is forbidden"):
+        moment(next(case for case in OURS if case.env == "Mixed"))
 
 
 def test_a_nan_in_the_logs_is_caught(monkeypatch):
@@ -184,18 +191,18 @@ def test_a_moment_of_a_board_game_passes_and_fails_without_its_mask(case):
 def pretence(monkeypatch):
     """Three cases that train nothing, in this process. Those of the scripts in `broken` fail."""
 
-    def pretend(script, env, keywords, flags, steps):
-        pretend.ran.append(script)
-        if script in pretend.broken:
+    def pretend(case):
+        pretend.ran.append(case.script)
+        if case.script in pretend.broken:
             raise RuntimeError("the action 3 is forbidden")
-        return steps, steps // 10
+        return {"checked": case.steps, "forced": case.steps // 10}
 
     pretend.ran = []
     pretend.broken = []
     cases = [soak.Case(script, env, {}, {}, 1000) for script, env in zip("abc", ["Masks", "Masks", "envpool"])]
     monkeypatch.setattr(soak, "CASES", cases)
     monkeypatch.setattr(soak, "soak", pretend)
-    monkeypatch.setattr(soak, "ProcessPoolExecutor", lambda jobs, context: ThreadPoolExecutor(1))
+    monkeypatch.setattr(store, "ProcessPoolExecutor", lambda jobs, context: ThreadPoolExecutor(1))
     return pretend
 
 
@@ -210,11 +217,11 @@ def test_a_restart_runs_only_the_cases_that_have_not_passed_at_that_length(prete
         assert "No forbidden action" not in printed
 
         pretence.broken = []
-        soak.main(share=0.1, results=results)
-        assert "| all | | 300 | 30 |" in capsys.readouterr().out
         soak.main(results=results)
-    assert capsys.readouterr().out.endswith("| all | | 3,000 | 300 |\n\nNo forbidden action and no NaN.\n")
-    assert pretence.ran == [*"abc", *"abc", "b"]
+        assert "No forbidden action and no NaN in 3,000 actions, 300 of" in capsys.readouterr().out
+        soak.main(share=0.1, results=results)
+        assert "in 300 actions" in capsys.readouterr().out
+    assert pretence.ran == [*"abc", "b", *"abc"]
 
 
 def test_without_envpool_it_says_that_the_board_games_are_left_out(pretence, tmp_path, capsys):

@@ -12,7 +12,6 @@ from minimal_toys import Mixed, Toy, register, run, updates, weights
 from scipy import optimize, stats
 from torch.testing import assert_close
 
-from benchmark import hybrid_soak
 from envs.machines import PRICES, MachinesEnv
 from mask_tools.adapters.budget import Budget
 from minimal import ppo_hybrid
@@ -148,13 +147,6 @@ def test_it_stays_inside_the_bounds_even_when_the_policy_saturates(choices, shap
     env_id = register(Mixed, choices=choices, shape=shape, start=-7)
     result = run(ppo_hybrid, env_id, learning_rate=1.0, total_timesteps=256, eval_episodes=10)
     assert all(weight.isfinite().all() for weight in weights(result).values())
-
-
-def test_the_soak_finds_no_violation_unless_a_bound_is_cast_naively(monkeypatch):
-    hybrid_soak.main(actions=2048)
-    monkeypatch.setattr(ppo_hybrid, "cast_inside", lambda action, low, high, dtype: high.astype(dtype))
-    with pytest.raises(ValueError, match="breaks the mask"):
-        hybrid_soak.main(actions=2048)
 
 
 def test_without_the_method_action_masks_covers_the_discrete_parts_and_boxes_keep_their_bounds():

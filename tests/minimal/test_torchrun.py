@@ -10,15 +10,18 @@ import torch
 from minimal_toys import ROOT, run, weights
 from torch.testing import assert_close
 
-from benchmark.running.minimal_runs import LOOPBACK, TWO_RANKS
 from minimal import ppo_mask, ppo_mask_torchrun
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    words = [sys.executable, *TWO_RANKS.split(), rank_worker.__file__]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
+    two_ranks = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    words = [sys.executable, *two_ranks.split(), rank_worker.__file__]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": str(ROOT),
+    }
     with subprocess.Popen(words, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             _, errors = process.communicate(timeout=180)

@@ -133,7 +133,7 @@ def test_a_wrong_request_is_named_and_writes_nothing(args, message, tmp_path):
     assert not (tmp_path / "report").exists()
 
 
-def test_the_released_command_prints_every_metric_and_draws_beside_the_results(tmp_path, capsys):
+def test_our_published_tables_have_the_authors_figures_under_ours(tmp_path):
     evaluation = {"eval_unmasked_return_mean": -99, "eval_unmasked_unpenalised_return_mean": 15}
     stored(tmp_path, {"masking": [40, 38]}, **evaluation)
     (tmp_path / "authors.csv").write_text("task,strategy,return\n4x4,masking,40\n")
@@ -142,9 +142,6 @@ def test_the_released_command_prints_every_metric_and_draws_beside_the_results(t
         "| *the authors'* | *40* |",
         "| masking removed | 15 |",
     ]
-    published.main(tmp_path)
-    assert "| 4x4 | masking | 2 |" in capsys.readouterr().out
-    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["approx_kl.png", "return.png"]
 
 
 def test_the_early_return_is_that_of_the_first_tenth(tmp_path):

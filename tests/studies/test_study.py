@@ -16,8 +16,9 @@ import tyro
 from scripts import PPO_MASK, ROOT, checkpoint, command_line, episodes, finish, start, wait_for
 from stand_ins import TOML, starts
 
-from benchmark import study
-from benchmark.grid import StudyError, read_study
+from mask_tools import study
+from mask_tools.errors import InputError
+from mask_tools.studies.grid import read_study
 from mask_tools.studies.jobs import Requeueable, make_executor
 from mask_tools.studies.launch import Launch
 
@@ -48,7 +49,7 @@ def assert_whole(folder, steps):
 
 def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
     real_study(here, [1, 2], 3000)
-    words, runs = ["-m", "benchmark.study", "real.toml", "--jobs", "1"], here / "runs/real/toy/ppo"
+    words, runs = ["-m", "mask_tools.study", "real.toml", "--jobs", "1"], here / "runs/real/toy/ppo"
     process = start(words, here, os.environ["PYTHONPATH"])
     wait_for(lambda: is_training(runs / "2"), process)
     os.killpg(process.pid, signal.SIGINT)
@@ -77,7 +78,7 @@ def test_a_preempted_submitit_job_saves_and_resumes(here):
     while not is_training(launch.folder):
         assert time.monotonic() < deadline and not job.done(), job.stderr()
         time.sleep(0.05)
-    with pytest.raises(StudyError, match="still training"):
+    with pytest.raises(InputError, match="still training"):
         launch.start()
     os.kill(child_of(job.job_id), signal.SIGUSR2)  # what Slurm sends before it takes the node away
     job.result()
@@ -90,7 +91,7 @@ def test_a_preempted_submitit_job_saves_and_resumes(here):
 def test_a_failed_run_is_reported_and_retried_alone(executor, here, capsys):
     args = study.Args("mine.toml", executor=executor, only=("a/*",))
     (here / "broken").touch()
-    with pytest.raises(StudyError, match=r"2 runs failed.* a/fragile/1"):
+    with pytest.raises(InputError, match=r"2 runs failed.* a/fragile/1"):
         study.main(args)
     assert "a/fragile/2: FAILED: error: it broke (see runs/mine/a/fragile/2/log.txt)" in capsys.readouterr().out
     assert pd.read_csv("runs/mine/runs.csv")["strategy"].tolist() == ["sound"] * 2
@@ -154,7 +155,7 @@ def test_a_new_threshold_is_applied_to_the_old_runs_without_training(here):
 )
 def test_a_wrong_study_is_named(old, new, message, here):
     (here / "mine.toml").write_text(TOML.replace(old, new))
-    with pytest.raises(StudyError, match=message):
+    with pytest.raises(InputError, match=message):
         study.main(study.Args("mine.toml"))
     assert not (here / "runs").exists()
 
@@ -171,7 +172,7 @@ def test_a_wrong_study_is_named(old, new, message, here):
 )
 def test_the_bundled_studies_use_flags_that_the_scripts_have(name, count, monkeypatch):
     monkeypatch.chdir(ROOT)
-    runs = read_study(name)
+    runs = read_study(ROOT / f"benchmark/studies/{name}.toml")
     assert len(runs) == count
     for run in (run for run in runs if run.seed == 1):
         script, *words = Launch(run, ROOT).words
@@ -182,5 +183,5 @@ def test_the_bundled_studies_use_flags_that_the_scripts_have(name, count, monkey
 @pytest.mark.parametrize("folder", sorted(ROOT.glob("benchmark/results/*/")), ids=lambda folder: folder.name)
 def test_the_stored_studies_are_whole_and_are_those_of_their_files(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    study.main(study.Args(folder.name, runs_dir=tmp_path, results=folder, dry_run=True))
+    study.main(study.Args(f"benchmark/studies/{folder.name}.toml", runs_dir=tmp_path, results=folder, dry_run=True))
     assert capsys.readouterr().out == ""

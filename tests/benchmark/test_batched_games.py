@@ -5,7 +5,8 @@ import pettingzoo
 import pyspiel
 import pytest
 
-from benchmark import spiel, tabled
+from benchmark.tasks import batched_games
+from mask_tools import OpenSpiel
 
 
 def random_moves(obs, rng):
@@ -13,7 +14,7 @@ def random_moves(obs, rng):
 
 
 def test_tictactoe_is_pettingzoos():
-    env, rng = tabled.tictactoe(1), np.random.default_rng(0)
+    env, rng = batched_games.tictactoe(1), np.random.default_rng(0)
     theirs = pettingzoo.make("aec", "classic/tictactoe-v3")
     obs, info = env.reset(seed=0)
     assert len(env.over) == 5478  # the known number of positions
@@ -33,12 +34,14 @@ def test_tictactoe_is_pettingzoos():
 
 @pytest.mark.parametrize(("name", "information_states"), [("kuhn", 12), ("leduc", 936)])
 def test_poker_has_openspiels_information_states_and_value_of_random_play(name, information_states):
-    env, rng = getattr(tabled, name)(4096), np.random.default_rng(0)
+    env, rng = getattr(batched_games, name)(4096), np.random.default_rng(0)
     assert len(np.unique(env.shown["observation"], axis=0)) == information_states
-    assert (
-        env.single_observation_space["action_mask"]
-        == getattr(spiel, name)().observation_space("player_0")["action_mask"]
-    )
+    theirs = OpenSpiel(f"{name}_poker")
+    for seed in range(20):
+        theirs.reset(seed=seed)
+        seen = theirs.observe(theirs.agent_selection)
+        same = (env.shown["observation"] == seen["observation"]).all(1)
+        assert same.any() and (env.shown["action_mask"][same] == seen["action_mask"]).all()
     game = pyspiel.load_game(f"{name}_poker")
     exact = pyspiel.expected_returns(game.new_initial_state(), pyspiel.UniformRandomPolicy(game), -1, True)
     obs, _ = env.reset(seed=0)
@@ -50,7 +53,7 @@ def test_poker_has_openspiels_information_states_and_value_of_random_play(name, 
 
 
 def test_an_illegal_move_is_refused():
-    env = tabled.leduc(2)
+    env = batched_games.leduc(2)
     env.reset(seed=0)
     with pytest.raises(ValueError, match="illegal move in game 1"):
         env.step([1, 0])  # nobody may fold before a bet

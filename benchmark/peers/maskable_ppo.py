@@ -1,19 +1,19 @@
-"""Trains sb3-contrib's MaskablePPO on the clock, and gives its greedy policy."""
+"""Trains sb3-contrib's MaskablePPO on a task of benchmark.outside, on the clock."""
 
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 import ppo_mask
 from benchmark.outside.envs import Obs, box
-from benchmark.outside.ours import Clock, Trained
-from benchmark.outside.tasks import Policy, Task, play, start
+from benchmark.outside.ours import Clock
+from benchmark.outside.tasks import Policy, Task, play, random_legal, start
+from benchmark.peers.sb3_vec_env import AsVecEnv
 
 
 def input_space(space: Any) -> gym.Space:
@@ -52,52 +52,34 @@ class OneForPeer(gym.ObservationWrapper):
         return self.mask
 
 
-class PoolForPeer(VecEnv):
-    """envpool resets a copy at the step after its episode's end, and Stable-Baselines3 expects that at once."""
+class PoolForPeer(AsVecEnv):
+    """envpool resets an env at the step after its episode's end, and Stable-Baselines3 expects that at once."""
 
     def __init__(self, pool: Any) -> None:
-        self.pool = pool
-        super().__init__(pool.num_envs, input_space(pool.single_observation_space), pool.single_action_space)
+        super().__init__(pool)
+        self.observation_space = input_space(pool.single_observation_space)
+
+    def action_masks(self) -> np.ndarray:
+        return self.masks
 
     def reset(self) -> np.ndarray:
-        obs, _ = self.pool.reset()
+        obs, _ = self.env.reset()
         self.masks = obs["action_mask"].copy()
-        return inputs(obs, self.pool.single_observation_space)
-
-    def step_async(self, actions: np.ndarray) -> None:
-        self.actions = actions
+        return inputs(obs, self.env.single_observation_space)
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        obs, reward, terminated, truncated, _ = self.pool.step(self.actions)
-        x = inputs(obs, self.pool.single_observation_space)
+        obs, reward, terminated, truncated, _ = self.env.step(self.actions)
+        x = inputs(obs, self.env.single_observation_space)
         self.masks = obs["action_mask"].copy()
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         ended = np.flatnonzero(terminated | truncated)
         for i in ended:
             infos[i] = {"terminal_observation": x[i].copy(), "TimeLimit.truncated": not terminated[i]}
         if len(ended):
-            first, info = self.pool.reset(ended)
-            x[info["env_id"]] = inputs(first, self.pool.single_observation_space)
+            first, info = self.env.reset(ended)
+            x[info["env_id"]] = inputs(first, self.env.single_observation_space)
             self.masks[info["env_id"]] = first["action_mask"]
         return x, reward, terminated | truncated, infos
-
-    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self, method_name)()
-
-    def action_masks(self) -> np.ndarray:
-        return self.masks
-
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [getattr(self, attr_name, None)] * self.num_envs
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        setattr(self, attr_name, value)
-
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        return [False] * self.num_envs
-
-    def close(self) -> None:
-        self.pool.close()
 
 
 class StopOnTime(BaseCallback):
@@ -110,14 +92,14 @@ class StopOnTime(BaseCallback):
         self.clock = clock
 
     def _on_rollout_start(self) -> None:
-        left = 1 - self.clock.share_used()
+        left = 1 - self.clock.read()
         if self.ent_coef:
             self.model.ent_coef = self.ent_coef(left)  # type: ignore[attr-defined]
-        self.clock.judge_if_due(self.policy)
-        self.decisions = self.model.num_timesteps
+        self.clock.judge_if_due(lambda: self.policy)
+        self.steps = self.model.num_timesteps
 
     def _on_step(self) -> bool:
-        return not self.clock.is_over()
+        return self.clock.used < self.clock.seconds
 
 
 def plain_ent_coef(task: Task, args: ppo_mask.Args) -> Callable[[float], float]:
@@ -127,23 +109,24 @@ def plain_ent_coef(task: Task, args: ppo_mask.Args) -> Callable[[float], float]:
 
     def at_random(obs: Obs) -> np.ndarray:
         num_legal.extend(obs["action_mask"].sum(1))
-        return np.where(obs["action_mask"], rng.random(obs["action_mask"].shape), -1).argmax(1)
+        return random_legal(rng, obs)
 
     play(task, at_random, 10)
     first = args.mask_ent_coef * float(np.mean(1 / np.log(num_legal).clip(min=1)))
-    return lambda left: args.ent_coef + first * (left if args.anneal_lr else 1)
+    return lambda left: first * (left if args.anneal_lr else 1) if args.ent_coef is None else args.ent_coef
 
 
 def translate(args: ppo_mask.Args, clock: Clock) -> dict[str, Any]:
     """Our settings under MaskablePPO's names."""
     return {
-        # The clock was last read before the rollout, which is when our script sets its step size.
+        # The clock was last read before the rollout, which is when our script sets its learning rate.
         "learning_rate": lambda _: args.learning_rate * (1 - args.anneal_lr * clock.used / clock.seconds),
         "n_steps": args.num_steps,
         "batch_size": args.num_envs * args.num_steps // args.num_minibatches,
         "n_epochs": args.update_epochs,
         "gamma": args.gamma,
         "gae_lambda": args.gae_lambda,
+        "normalize_advantage": args.norm_adv,
         "clip_range": args.clip_coef,
         "vf_coef": args.vf_coef / 2,  # our value loss has a factor of one half
         "max_grad_norm": args.max_grad_norm,
@@ -152,30 +135,26 @@ def translate(args: ppo_mask.Args, clock: Clock) -> dict[str, Any]:
     }
 
 
-def train(task: Task, seed: int, args: ppo_mask.Args | None, clock: Clock) -> Trained:
-    """With our `args` and VecNormalize, or else with its own defaults, on one copy."""
+def train(task: Task, seed: int, args: ppo_mask.Args | None, clock: Clock) -> int:
+    """With our `args` and VecNormalize, or else with its own defaults, on one env. Returns the steps taken."""
     num_envs = args.num_envs if args else 1
-    copies: VecEnv
+    envs: VecEnv
     if task.batched:
-        copies = PoolForPeer(task.make(num_envs, 1000 * seed))
+        envs = PoolForPeer(task.make(num_envs, 1000 * seed))
     else:
-        copies = DummyVecEnv([lambda: OneForPeer(task.make())] * num_envs)
+        envs = DummyVecEnv([lambda: OneForPeer(task.make())] * num_envs)
     space = start(task, 1)[0].single_observation_space
     if args:
-        copies = VecNormalize(copies, norm_obs=isinstance(copies.observation_space, gym.spaces.Box), gamma=args.gamma)
-    model = MaskablePPO("MlpPolicy", copies, seed=seed, device="cpu", **translate(args, clock) if args else {})
-
-    if args and isinstance(copies.observation_space, gym.spaces.Box):
-        for net in model.policy.mlp_extractor.policy_net, model.policy.mlp_extractor.value_net:
-            torch.nn.init.normal_(net.get_parameter("0.bias"), std=args.bias_std)
+        envs = VecNormalize(envs, norm_obs=isinstance(envs.observation_space, gym.spaces.Box), gamma=args.gamma)
+    model = MaskablePPO("MlpPolicy", envs, seed=seed, device="cpu", **translate(args, clock) if args else {})
 
     def policy(obs: Obs) -> np.ndarray:
         x: Any = inputs(obs, space)
-        if isinstance(copies, VecNormalize):
-            x = copies.normalize_obs(x)
+        if isinstance(envs, VecNormalize):
+            x = envs.normalize_obs(x)
         return model.predict(x, action_masks=obs["action_mask"], deterministic=True)[0]
 
     stop = StopOnTime(clock, policy, plain_ent_coef(task, args) if args else None)
     model.learn(10**12, callback=stop)
-    copies.close()
-    return Trained(policy, stop.decisions)
+    envs.close()
+    return stop.steps

@@ -16,6 +16,7 @@ def masked(logits: torch.Tensor, mask: torch.Tensor) -> Any:
 
 def learn(env: Any, total_timesteps: int, num_steps: int, update_epochs: int, num_minibatches: int) -> None:
     """`env` is batched, resets within the step and has `action_masks()`."""
+    torch.set_num_threads(1)
     [inputs] = env.single_observation_space.shape
     actor = mlp(inputs, env.single_action_space.n)
     critic = mlp(inputs, 1)

@@ -1,4 +1,4 @@
-"""Envs for minimal/ppo_hybrid.py's learning cases: Machines-v0 with its amount chosen in other ways, and a budget."""
+"""Envs for minimal/ppo_hybrid.py's learning study: Machines-v0 with its amount chosen in other ways, and a budget."""
 
 from typing import Any
 
@@ -72,7 +72,7 @@ class Projects(gym.Env):
         return float(np.sqrt(self.budget * np.square(self.prices).sum()))
 
 
-gym.register("Grid-v0", "benchmark.amounts:Grid")
-gym.register("Shares-v0", "benchmark.amounts:Shares")
-gym.register("Clipped-v0", "benchmark.amounts:Clipped")
+gym.register("Grid-v0", "benchmark.tasks.mixed_actions:Grid")
+gym.register("Shares-v0", "benchmark.tasks.mixed_actions:Shares")
+gym.register("Clipped-v0", "benchmark.tasks.mixed_actions:Clipped")
 gym.register("Projects-v0", lambda **kwargs: Budget(Projects(**kwargs), "budget"))

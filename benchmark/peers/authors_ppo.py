@@ -1,14 +1,16 @@
 """The learner of Huang and Ontañón's logged runs on the 10x10 map, with a switch for each way in which ours departs.
 
-    python -m benchmark.authors_ppo --strategy naive --ours ratio entropy
+    python -m benchmark.peers.authors_ppo --strategies naive --learners theirs+ratio ours-ratio-entropy --seeds 1
 
-With no `--ours` it is theirs, and with all of them it is ppo_mask.py as the study `paper` runs it. One departure has
-no switch: the observations' statistics move after each rollout, where theirs move at each step. A state then has one
-input for a whole rollout, so the networks see each distinct state once, which saves much of the time.
+`theirs+ratio` is their learner with our ratio, and `ours-ratio` is ours, as the study `paper` runs it, with their
+ratio. One departure has no switch: the observations' statistics move after each rollout, where theirs move at each
+step. A state then has one input for a whole rollout, so the networks see each distinct state once, which saves time.
 """
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+import re
+from functools import partial
+from itertools import product
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -16,42 +18,33 @@ import tyro
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor, nn
 
-import ppo_mask
+from benchmark import store
 from envs.microrts import MicrortsMiningEnv
-from mask_tools.layers import ChannelsFirst
 
 Strategy = Literal["masking", "naive", "penalty"]
-Departure = Literal[
-    "batches", "rates", "network", "inputs", "ratio", "entropy", "advantages", "vloss", "gradient", "limit"
-]
+DEPARTURES = {"batches", "rates", "network", "inputs", "ratio", "entropy", "advantages", "vloss", "gradient", "limit"}
 NVEC = [100, 6, 4, 4, 4, 4, 7, 100]
 SHAPE = (10, 10, 27)
 CLIP = 0.2
 IN_USE = np.arange(100) < np.array(NVEC)[:, None]  # (8, 100): a row for each component, True up to its size
 
 
-@dataclass
-class Args:
+class Args(NamedTuple):
     strategy: Strategy = "masking"  # the penalty is -0.01, with no mask
-    ours: tuple[Departure, ...] = ()  # what to do our way
+    ours: frozenset[str] = frozenset()  # the departures to do our way
     seed: int = 1
     total_timesteps: int = 500_000
 
 
 def network(outputs: int, gain: float, args: Args) -> nn.Module:
-    if "network" in args.ours:
-        return ppo_mask.network(MicrortsMiningEnv(10).observation_space, ppo_mask.Args(), outputs, gain)
-    return nn.Sequential(  # with torch's own initial weights
-        ChannelsFirst(),
-        nn.Conv2d(27, 16, 3),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(32 * 6 * 6, 128),
-        nn.ReLU(),
-        nn.Linear(128, outputs),
-    )
+    if "network" not in args.ours:  # with torch's own initial weights
+        convolutions = nn.Conv2d(27, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()
+        return nn.Sequential(*convolutions, nn.Linear(32 * 6 * 6, 128), nn.ReLU(), nn.Linear(128, outputs))
+    first, second, last = nn.Linear(2700, 64), nn.Linear(64, 64), nn.Linear(64, outputs)
+    for layer, layer_gain in (first, 2**0.5), (second, 2**0.5), (last, gain):
+        nn.init.orthogonal_(layer.weight, layer_gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Tanh(), last)
 
 
 class States:
@@ -71,7 +64,7 @@ class States:
     def number(self, obs: np.ndarray) -> int:
         number = self.numbers.setdefault(obs.tobytes(), len(self.raw))
         if number == len(self.raw):
-            x = torch.as_tensor((obs - self.mean) / self.std).clamp(-10, 10)
+            x = torch.as_tensor((obs - self.mean) / self.std).clamp(-10, 10).movedim(-1, 0)  # channels first
             self.raw.append(obs)
             self.inputs.append(x)
             self.logits.append(self.actor(x[None])[0].numpy())
@@ -79,7 +72,7 @@ class States:
 
 
 def sample(logits: np.ndarray, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The argmax of logits plus Gumbel noise. For one state this is quicker than CategoricalMasked."""
+    """The argmax of logits plus Gumbel noise."""
     scores = np.full(IN_USE.shape, -np.inf)
     scores[IN_USE] = np.where(mask, logits + rng.gumbel(size=len(logits)), -np.inf)
     return scores.argmax(-1)
@@ -95,7 +88,7 @@ class Step(NamedTuple):
 
 
 class Player:
-    """One env copy. It adds the return of each episode, without the penalties, to `returns`."""
+    """One env. It adds the return of each episode, without the penalties, to `returns`."""
 
     def __init__(self, r_invalid: float, returns: list[float]) -> None:
         self.env = MicrortsMiningEnv(10, r_invalid)
@@ -123,7 +116,7 @@ class Player:
 
 
 def gae(steps: list[Step], values: list[float], args: Args) -> list[float]:
-    """The advantages of one copy's steps. `values` are those of the numbered states."""
+    """The advantages of one env's steps. `values` are those of the numbered states."""
     gamma, gae_lambda = (0.98, 0.95) if "rates" in args.ours else (0.99, 0.97)
     advantages = [0.0]
     for step in reversed(steps):
@@ -135,7 +128,7 @@ def gae(steps: list[Step], values: list[float], args: Args) -> list[float]:
 
 def log_probs(logits: Tensor, masks: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     """The log-probability of each component's choice, (batch_size, 8), and the whole action's mean entropy."""
-    logprobs = ppo_mask.CategoricalMasked(logits.masked_fill(~masks, -1e8), torch.ones_like(masks), NVEC).logprobs
+    logprobs = torch.cat([part.log_softmax(-1) for part in logits.masked_fill(~masks, -1e8).split(NVEC, -1)], -1)
     starts = torch.tensor(np.cumsum([0, *NVEC[:-1]]))
     legal = torch.where(masks, logprobs, 0.0)  # the same entropy, and exp(-1e8) is slow
     return logprobs.gather(-1, actions + starts), -(legal.exp() * legal).sum(-1).mean()
@@ -158,14 +151,14 @@ def actor_loss(logprobs: Tensor, old_logprobs: Tensor, entropy: Tensor, advantag
 
 
 def update(
-    nets: nn.ModuleList, optimizer: torch.optim.Adam, states: States, copies: list[list[Step]], args: Args
+    nets: nn.ModuleList, optimizer: torch.optim.Adam, states: States, rollouts: list[list[Step]], args: Args
 ) -> float:
     """Returns their KL estimate: the mean fall of a component's log-probability, on the last minibatch."""
     actor, critic = nets
     inputs = torch.stack(states.inputs)
     with torch.no_grad():
         state_values = critic(inputs).view(-1)
-    steps = [step for copy in copies for step in copy]
+    steps = [step for rollout in rollouts for step in rollout]
     numbers = torch.tensor([step.state for step in steps])
     actions = torch.as_tensor(np.array([step.action for step in steps]))
     masks = torch.as_tensor(np.array([step.mask for step in steps]))
@@ -173,11 +166,10 @@ def update(
         masks = torch.ones_like(masks)
     old_logprobs, _ = log_probs(torch.as_tensor(np.array(states.logits))[numbers], masks, actions)
     values = state_values[numbers]
-    advantages = torch.tensor([gae(copy, state_values.tolist(), args) for copy in copies]).flatten()
+    advantages = torch.tensor([gae(rollout, state_values.tolist(), args) for rollout in rollouts]).flatten()
     returns = values + advantages
     if "advantages" not in args.ours:
         advantages = standardised(advantages)
-    value_args = ppo_mask.Args(clip_vloss="vloss" not in args.ours, clip_coef=CLIP)
 
     for _ in range(4 if "batches" in args.ours else 10):
         for mb in torch.randperm(len(steps)).split(256):
@@ -186,7 +178,9 @@ def update(
             logprobs, entropy = log_probs(actor(x)[places], masks[mb], actions[mb])
             mb_advantages = standardised(advantages[mb]) if "advantages" in args.ours else advantages[mb]
             pg_loss = actor_loss(logprobs, old_logprobs[mb], entropy, mb_advantages, args)
-            v_loss = ppo_mask.value_loss(critic(x).view(-1)[places], values[mb], returns[mb], value_args)
+            newvalue = critic(x).view(-1)[places]
+            clipped = newvalue if "vloss" in args.ours else newvalue.clamp(values[mb] - CLIP, values[mb] + CLIP)
+            v_loss = 0.5 * torch.max((newvalue - returns[mb]) ** 2, (clipped - returns[mb]) ** 2).mean()
 
             optimizer.zero_grad()
             if "gradient" in args.ours:
@@ -200,7 +194,7 @@ def update(
     return (old_logprobs[mb] - logprobs).mean().item()
 
 
-def train(args: Args) -> dict[str, float]:
+def train(args: Args) -> store.Row:
     """The mean return of the last 10 episodes, that of 20 more with no mask, and the mean KL of the run."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # a sharp policy has many tiny probabilities, on which a CPU is very slow
@@ -221,18 +215,34 @@ def train(args: Args) -> dict[str, float]:
         if "batches" not in args.ours:  # each of their rollouts starts a new episode
             players[0].reset()
         states = States(nets[0], statistics, args)
-        copies = [player.play(num_steps, states, args.strategy != "penalty", rng) for player in players]
-        kls.append(update(nets, optimizer, states, copies, args))
-        statistics.update(np.array([states.raw[step.state] for copy in copies for step in copy], np.float32))
+        rollouts = [player.play(num_steps, states, args.strategy != "penalty", rng) for player in players]
+        kls.append(update(nets, optimizer, states, rollouts, args))
+        statistics.update(np.array([states.raw[step.state] for rollout in rollouts for step in rollout], np.float32))
 
     unmasked_returns: list[float] = []
     Player(0.0, unmasked_returns).play(20 * 200, States(nets[0], statistics, args), False, rng)
-    return {
-        "return": float(np.mean(returns[-10:])),
-        "mask_removed": float(np.mean(unmasked_returns)),
-        "kl": float(np.mean(kls)),
-    }
+    figures = {"return": returns[-10:], "mask_removed": unmasked_returns, "kl": kls}
+    return {name: f"{np.mean(values):.5g}" for name, values in figures.items()}
+
+
+def done_our_way(learner: str) -> frozenset[str]:
+    base, *changed = re.split("[+-]", learner)
+    sign = "+" if base == "theirs" else "-"
+    if base not in ("theirs", "ours") or not set(changed) <= DEPARTURES or sign.join([base, *changed]) != learner:
+        raise SystemExit(f"error: a learner is like theirs+ratio or ours-ratio, with any of {sorted(DEPARTURES)}")
+    return frozenset(changed if base == "theirs" else DEPARTURES - set(changed))
+
+
+def main(
+    strategies: tuple[Strategy, ...] = get_args(Strategy),
+    learners: tuple[str, ...] = ("theirs", "ours", "ours-entropy"),
+    seeds: tuple[int, ...] = (1, 2, 3, 4),
+) -> None:
+    switches = {learner: done_our_way(learner) for learner in learners}
+    for seed, strategy, learner in product(seeds, strategies, learners):
+        key = {"task": strategy, "learner": learner, "seed": seed}
+        store.run_once(store.NEW / "departures.csv", key, partial(train, Args(strategy, switches[learner], seed)))
 
 
 if __name__ == "__main__":
-    print(train(tyro.cli(Args, description=__doc__)))
+    tyro.cli(main, description=__doc__)

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-MaskedPolicy = Callable[[Any, np.ndarray], Any]  # (obs, mask) -> action
+MaskedPolicy = Callable[..., Any]  # (obs, mask) -> action. In a game it also takes `seat`
 BoundedPolicy = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]  # (obs, low, high) -> action
 
 TAXI_STEP_LIMIT = 200
@@ -36,14 +36,12 @@ def taxi_return(policy: MaskedPolicy) -> float:
     return total / len(starts)
 
 
-def maze_return(policy: Any, env: gym.Env) -> float:
-    """The mean return of a deterministic policy over all start cells of Maze-v0. One with a `reset` is reset."""
+def maze_return(policy: MaskedPolicy, env: gym.Env) -> float:
+    """The mean return of a deterministic policy over all start cells of Maze-v0."""
     maze: Any = env.unwrapped
     total = 0.0
     for start in range(maze.cheese):
         obs, _ = maze.reset(options={"start": start})
-        if hasattr(policy, "reset"):
-            policy.reset()
         terminated = truncated = False
         while not (terminated or truncated):
             obs, reward, terminated, truncated, _ = maze.step(policy(obs, maze.action_masks()))
@@ -90,7 +88,7 @@ def tictactoe_losses(policy: MaskedPolicy) -> tuple[int, int]:
         if not my_turn:
             return sum(losses(mine, theirs | {square}, True) for square in free)
         obs = tictactoe_observation(mine, theirs)
-        square = int(policy(obs, obs["action_mask"]))
+        square = int(policy(obs, obs["action_mask"], seat=len(theirs) - len(mine)))
         if square not in free:
             raise ValueError(f"the policy chose square {square}, but the free squares are {sorted(free)}")
         return losses(mine | {square}, theirs, False)
@@ -98,38 +96,19 @@ def tictactoe_losses(policy: MaskedPolicy) -> tuple[int, int]:
     return losses(frozenset(), frozenset(), True), losses(frozenset(), frozenset(), False)
 
 
-def savings_visits(policy: BoundedPolicy, env: gym.Env, episodes: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The wealth and the amount asked for at each decision of seeded episodes of Savings-v0, each (decisions,)."""
-    if episodes < 1:
-        raise ValueError(f"episodes must be at least 1, not {episodes}")
-    action_bounds = env.get_wrapper_attr("action_bounds")
+def consumption_error(policy: BoundedPolicy, env: gym.Env, gamma: float, episodes: int = 100) -> float:
+    """The mean of |consumption / exact consumption - 1| over the states of Savings-v0 that the policy visits."""
+    savings: Any = env.unwrapped
     wealth, amounts = [], []
-    for episode in range(episodes):
-        obs, _ = env.reset(seed=seed + episode)
+    for seed in range(episodes):
+        obs, _ = env.reset(seed=seed)
         truncated = False
         while not truncated:
-            action = policy(obs, *action_bounds())
-            wealth.append(env.get_wrapper_attr("wealth"))
+            action = policy(obs, *savings.action_bounds())
+            wealth.append(savings.wealth)
             amounts.append(np.asarray(action).item())
             obs, _, _, truncated, _ = env.step(action)
-    return np.array(wealth), np.array(amounts)
-
-
-def consumption_error(policy: BoundedPolicy, env: gym.Env, gamma: float, episodes: int = 100, seed: int = 0) -> float:
-    """The mean of |consumption / exact consumption - 1| over the states that the policy visits."""
-    wealth, amounts = savings_visits(policy, env, episodes, seed)
-    exact = env.get_wrapper_attr("optimal_consumption")(wealth, gamma)
-    return float(np.abs(amounts / exact - 1).mean())
-
-
-def best_constant_share_error(env: gym.Env, gamma: float, episodes: int = 100, seed: int = 0) -> float:
-    """The least such error that one share of wealth can have, over the states that the exact rule visits."""
-    optimal_consumption = env.get_wrapper_attr("optimal_consumption")
-    wealth, exact = savings_visits(lambda obs, low, high: optimal_consumption(high, gamma), env, episodes, seed)
-    shares = exact / wealth
-    # The error is the mean of |s - share| / share, which is least at the median weighted by 1 / share.
-    best = np.quantile(shares, 0.5, weights=1 / shares, method="inverted_cdf")
-    return float(np.abs(best / shares - 1).mean())
+    return float(np.abs(np.array(amounts) / savings.optimal_consumption(np.array(wealth), gamma) - 1).mean())
 
 
 def least_consumption_error(env: gym.Env, gamma: float) -> float:
@@ -140,3 +119,27 @@ def least_consumption_error(env: gym.Env, gamma: float) -> float:
 
     shares = [*np.linspace(0.05, 1, 20), env.get_wrapper_attr("optimal_consumption")(1.0, gamma)]
     return min(consumption_error(partial(consume, share), env, gamma) for share in shares)
+
+
+def exploitability(env: Any, probs: MaskedPolicy) -> float:
+    """What a best response wins from the strategy, in chips a game, averaged over both seats; 0 at equilibrium.
+
+    `env` is a `mask_tools.OpenSpiel`, and `probs(obs, mask, seat=)` returns one probability for each action.
+    """
+    import pyspiel
+
+    table: dict[str, list[tuple[int, float]]] = {}
+    states = [env.game.new_initial_state()]
+    while states:
+        state = env.spiel_state = states.pop()
+        states += [state.child(action) for action in state.legal_actions()]
+        if not state.is_player_node() or state.information_state_string() in table:
+            continue
+        obs = env.observe(env.possible_agents[state.current_player()])
+        mask = obs["action_mask"]
+        p = np.asarray(probs(obs, mask, seat=state.current_player()), dtype=np.float64)
+        if p.shape != mask.shape or (p < 0).any() or p[mask == 0].any() or not abs(p.sum() - 1) < 1e-4:
+            raise ValueError(f"probs must return a distribution over the legal actions of mask {mask}, not {p}")
+        # Renormalised, since a float32 softmax sums to 1 only roughly.
+        table[state.information_state_string()] = [(action, p[action] / p.sum()) for action in state.legal_actions()]
+    return float(pyspiel.exploitability(env.game, table))

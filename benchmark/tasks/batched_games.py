@@ -1,8 +1,8 @@
 """Small games as batched envs: every state is listed once from OpenSpiel's rules, and play is a look-up in tables.
 
-    python extras/ppo_selfplay_mask.py --env-id benchmark.tabled:leduc --num-envs 512
+    python extras/ppo_selfplay_mask.py --env-id benchmark.tasks.batched_games:leduc --num-envs 512
 
-The poker games show what `benchmark.spiel`'s do, and tic-tac-toe what PettingZoo's does, so a run loads on those.
+The poker games show what `mask_tools.OpenSpiel` does, and tic-tac-toe what PettingZoo's does, so a run loads on those.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from benchmark import judges, spiel
+from benchmark.judges.exact import tictactoe_observation
 
 Observe = Callable[[Any, int], dict[str, np.ndarray]]  # (state, player) -> "observation" and "action_mask"
 
@@ -36,7 +36,7 @@ def list_states(game: Any) -> tuple[list[Any], np.ndarray]:
     return states, np.array(children)
 
 
-class Tabled(VectorEnv):
+class TableGame(VectorEnv):
     """For a game that pays only at its end, and in which all cards that can be dealt are equally likely."""
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
@@ -85,16 +85,21 @@ class Tabled(VectorEnv):
 
 def observe_tictactoe(state: Any, player: int) -> dict[str, np.ndarray]:
     moves = state.history()
-    return judges.tictactoe_observation(frozenset(moves[player::2]), frozenset(moves[1 - player :: 2]))
+    return tictactoe_observation(frozenset(moves[player::2]), frozenset(moves[1 - player :: 2]))
 
 
-def kuhn(num_envs: int) -> Tabled:
-    return Tabled("kuhn_poker", spiel.observe, num_envs)
+def observe_poker(state: Any, player: int) -> dict[str, np.ndarray]:
+    mask = np.array(state.legal_actions_mask(player), np.int8)
+    return {"observation": np.array(state.information_state_tensor(player), np.float32), "action_mask": mask}
 
 
-def leduc(num_envs: int) -> Tabled:
-    return Tabled("leduc_poker", spiel.observe, num_envs)
+def kuhn(num_envs: int) -> TableGame:
+    return TableGame("kuhn_poker", observe_poker, num_envs)
 
 
-def tictactoe(num_envs: int) -> Tabled:
-    return Tabled("tic_tac_toe", observe_tictactoe, num_envs)
+def leduc(num_envs: int) -> TableGame:
+    return TableGame("leduc_poker", observe_poker, num_envs)
+
+
+def tictactoe(num_envs: int) -> TableGame:
+    return TableGame("tic_tac_toe", observe_tictactoe, num_envs)

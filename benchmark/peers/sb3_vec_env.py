@@ -1,4 +1,4 @@
-"""A batched Gymnasium env as Stable-Baselines3 wants it, so that MaskablePPO needs no loop over the copies either."""
+"""A batched Gymnasium env as Stable-Baselines3 wants it, so that MaskablePPO needs no loop over the envs either."""
 
 from typing import Any
 
@@ -14,6 +14,9 @@ class AsVecEnv(VecEnv):
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.infos: list[dict[str, Any]] = [{} for _ in range(env.num_envs)]
 
+    def action_masks(self) -> np.ndarray:
+        return self.env.action_masks()
+
     def reset(self) -> Any:
         return self.env.reset()[0]
 
@@ -25,13 +28,13 @@ class AsVecEnv(VecEnv):
         return obs, reward, terminated, self.infos
 
     def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
-        return getattr(self.env, method_name)(*args, **kwargs)
+        return getattr(self, method_name)(*args, **kwargs)
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [getattr(self.env, attr_name)] * self.num_envs
+        return [getattr(self, attr_name, None)] * self.num_envs
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        setattr(self.env, attr_name, value)
+        setattr(self, attr_name, value)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False] * self.num_envs
