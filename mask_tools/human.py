@@ -2,17 +2,18 @@
 
 A game's own `render` may show every hand, so it is used only on request. A game can offer two methods in its place:
     render_for(agent)    text that shows what this agent may know
-    action_name(action)  what to type for a Discrete action; the others' moves are then announced under these names
+    action_name(action)  what to type for a Discrete action; the others' moves are then announced under these names,
+                         unless the game sets `hidden_moves`
 Without them, the person sees the observation and types numbers.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from pettingzoo import AECEnv
 
-from mask_tools.adapters.versus import Seat
+from mask_tools.adapters.players import Seat
 
 BOARD_SHAPES = {  # by the game's module, since another game of the same name may lay out its planes otherwise
     "pettingzoo.classic.tictactoe.tictactoe": (3, 3, 2),
@@ -65,17 +66,20 @@ class Human:
             return draw_board(obs)
         return f"You observe:\n{obs}"
 
-    def __call__(self, obs: Any, mask: np.ndarray) -> list[int]:
+    def show(self, obs: Any) -> None:
         print(f"\n{self.view(obs)}")
+
+    def __call__(self, obs: Any, mask: np.ndarray) -> list[int]:
+        self.show(obs)
         legal = self.seat.legal_values(mask)
         if len(legal) == 1:
-            return [self.ask("Your move", {self.action_name(value): value for value in legal[0]})]
-        return [
-            self.ask(f"Part {number} of your move", {str(value): value for value in values})
-            for number, values in enumerate(legal, 1)
-        ]
+            return [self.ask("Your move", legal[0], self.action_name)]
+        return [self.ask(f"Part {number} of your move", values, str) for number, values in enumerate(legal, 1)]
 
-    def ask(self, prompt: str, moves: dict[str, int]) -> int:
+    def ask(self, prompt: str, values: list[int], name_of: Callable[[int], str]) -> int:
+        moves = {name_of(value): value for value in values}
+        if len(set(map(squeezed, moves))) < len(values):  # as with the pawn's bxc3 and the bishop's Bxc3
+            moves = {f"{name_of(value)} #{value}": value for value in values}
         accepted = {squeezed(name): value for name, value in moves.items()}
         while True:
             print(f"Legal moves: {', '.join(moves)}")
@@ -90,9 +94,6 @@ class Human:
         if self.moves_are_open or agent == self.seat.agent:
             who = "You play" if agent == self.seat.agent else f"{agent} plays"
             print(f"{who}: {self.action_name(action)}")
-
-    def see_end(self, obs: Any) -> None:
-        print(f"\n{self.view(obs)}")
 
     def see_result(self, outcome: str, total: float) -> None:
         print(f"That is a {outcome} for you, with a return of {total:g}.")

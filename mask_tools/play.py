@@ -9,20 +9,21 @@ A player is random, human, module:function, or a saved run as MODULE:RUN_DIR.
 import json
 import math
 import secrets
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import tyro
 from pettingzoo import AECEnv
 
-from mask_tools.adapters.versus import Player, PlayError, Seat
-from mask_tools.errors import InputError, refuse_repeated_wrappers
+from mask_tools.adapters.players import Player, PlayError, Policy, Seat
+from mask_tools.errors import errors_as_messages, refuse_repeated_wrappers
 from mask_tools.human import Human
+from mask_tools.stepping.making import make_env, seed_globals, wrap
 
 OUTCOMES = ("win", "draw", "loss")
 Z = NormalDist().inv_cdf(0.975)  # for 95% intervals
@@ -34,7 +35,8 @@ class Args:
     players: tuple[str, ...]  # one for each seat; or two, and the second takes all the other seats
     games: int = 240  # in all, with the first player one seat further on in each
     seed: int | None = None  # the same seed gives the same match (None: 1, or new deals for a human)
-    sample: bool = False  # PPO runs draw their actions, in place of taking the likeliest
+    sample: bool = False  # saved runs draw their actions; by default each plays as it did best in its evaluation
+    greedy: bool = False  # saved runs take their likeliest actions
     random_moves: int = 0  # open each game with this many random moves, so that deterministic players meet variety
     max_moves: int = 10_000  # cut a game here, and judge it by the returns so far
     render: bool = False  # show a human the game's own text rendering, which may include hidden cards
@@ -126,7 +128,7 @@ def play_game(
             returns[agent] += np.asarray(reward).item()
             waiting.discard(agent)
             if agent in humans:
-                humans[agent].see_end(obs)
+                humans[agent].show(obs)
             game.step(None)
             continue
         if len(moves) == max_moves:
@@ -155,11 +157,11 @@ def play_game(
 
 def match(
     game: AECEnv,
-    players: Sequence[str | Callable[..., Any]],
+    players: Sequence[str | Policy],
     games: int = Args.games,
     seed: int = 1,
     *,
-    sample: bool = False,
+    sample: bool | None = None,
     random_moves: int = 0,
     max_moves: int = Args.max_moves,
     render: bool = False,
@@ -169,7 +171,7 @@ def match(
     """The first player's results. A player is a name as on the command line, or a `policy(obs, mask)`."""
     if not isinstance(game, AECEnv) or len(game.possible_agents) < 2:
         raise PlayError(f"a match needs one PettingZoo AEC game for two or more, not {game}")
-    seats = [Seat(game, agent, mask_source, mask_indices) for agent in game.possible_agents]
+    seats = [Seat(game, agent, mask_source) for agent in game.possible_agents]
     if len(players) not in (2, len(seats)):
         raise PlayError(f"give two players, or one for each of the game's {len(seats)} seats, not {len(players)}")
     if min(games, max_moves) < 1 or min(seed, random_moves) < 0:
@@ -183,6 +185,9 @@ def match(
         {seat.agent: Player(player, seat, sample) for player, seat in zip(lineup, seats[first:] + seats[:first])}
         for first in range(len(seats))
     ]
+    if mask_indices or any(player.takes_lists for player in tables[0].values()):
+        for seat in seats:
+            seat.expect_lists()
 
     rng = np.random.default_rng(seed)
     results = Results([])
@@ -202,55 +207,32 @@ def match(
     return results
 
 
-def make_game(args: Args, seed: int) -> Any:
-    """As a script would make it."""
-    import torch  # here, so that --help does not wait for it
-
-    from mask_tools.stepping.making import make_env, seed_globals, wrap
-
-    torch.set_num_threads(1)  # one observation at a time runs slower on more
-    seed_globals(seed % 2**32)  # for games and players that draw from the global generators
-    try:
-        kwargs = dict(json.loads(args.env_kwargs).items())
-    except (ValueError, AttributeError):
-        raise PlayError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {args.env_kwargs}""") from None
-    if args.render:
-        kwargs["render_mode"] = "ansi"
-    try:
-        game = make_env(args.env_id, kwargs, num_envs=1, seed=seed)
-        for wrapper in args.env_wrapper:
-            game = wrap(game, wrapper)
-    except InputError as error:
-        raise PlayError(str(error)) from error
-    if args.render and "ansi" not in getattr(game, "metadata", {}).get("render_modes", ["ansi"]):
-        raise PlayError(f"{args.env_id} has no text rendering of its own: leave out --render")
-    return game
-
-
 def main(args: Args) -> Results:
+    if args.sample and args.greedy:
+        raise PlayError("give --sample or --greedy, not both")
     seed = args.seed
     if seed is None:
         seed = secrets.randbits(31) if "human" in args.players else 1
-    with closing(make_game(args, seed)) as game:
-        results = match(
-            game,
-            args.players,
-            args.games,
-            seed,
-            sample=args.sample,
-            random_moves=args.random_moves,
-            max_moves=args.max_moves,
-            render=args.render,
-            mask_source=args.mask_source,
-            mask_indices=args.mask_indices,
-        )
+    torch.set_num_threads(1)  # one observation at a time runs slower on more
+    seed_globals(seed % 2**32)  # for games and players that draw from the global generators
+    try:
+        kwargs = dict(json.loads(args.env_kwargs).items()) | ({"render_mode": "ansi"} if args.render else {})
+    except (ValueError, AttributeError):
+        raise PlayError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {args.env_kwargs}""") from None
+    game = make_env(args.env_id, kwargs, num_envs=1, seed=seed)
+    for wrapper in args.env_wrapper:
+        game = wrap(game, wrapper)
+    if args.render and "ansi" not in getattr(game, "metadata", {}).get("render_modes", ["ansi"]):
+        raise PlayError(f"{args.env_id} has no text rendering of its own: leave out --render")
+    sample = args.sample if args.sample or args.greedy else None
+    names = ("random_moves", "max_moves", "render", "mask_source", "mask_indices")
+    with closing(game):
+        results = match(game, args.players, args.games, seed, sample=sample, **{n: getattr(args, n) for n in names})
     print(f"{args.players[0]} against {', '.join(args.players[1:])}, seed {seed}\n{results}")
     return results
 
 
 if __name__ == "__main__":
-    try:
+    with errors_as_messages():
         refuse_repeated_wrappers()
         main(tyro.cli(Args, description=__doc__))
-    except (PlayError, InputError) as error:
-        sys.exit(f"error: {error}")

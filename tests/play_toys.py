@@ -94,6 +94,23 @@ class Duel(Game):
             self.terminations = dict.fromkeys(self.agents, True)
 
 
+class Bluff(Duel):
+    """The first seat folds with 0, and the second wins 1. Or else the second loses 2 with 0, and nothing with 1.
+
+    The second seat always sees the same, so its best mean against random play is 0.5.
+    """
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def move(self, action):
+        if self.agent_selection == "second" or action == 0:
+            reward = 1 if self.agent_selection == "first" else [-2, 0][action]
+            self.rewards = {"first": -reward, "second": reward}
+            self.terminations = dict.fromkeys(self.agents, True)
+        self.agent_selection = "second"
+
+
 class TwoParts(Plot):
     """An action is (5 or 6 or 7, 0 or 1), and only (6 or 7, 0) is legal."""
 

@@ -13,7 +13,8 @@ from play_toys import Duel, Plot, TwoParts, first_legal
 from scripts import ROOT, SELFPLAY
 
 from envs.cards import CardsAEC
-from mask_tools.adapters.versus import PlayError
+from mask_tools.adapters.players import PlayError
+from mask_tools.errors import InputError
 from mask_tools.play import Args, main, match, wilson_interval
 
 ZERO = "play_toys:always_zero"
@@ -103,6 +104,7 @@ def test_the_connect_four_players_rank_as_they_should_on_pettingzoos_game():
         ({"players": ("random", "human"), "env_kwargs": '{"num_players": 3}'}, "only one seat"),
         ({"players": ("randon", "random")}, "cannot make the player randon"),
         ({"players": ("play_toys:always_zero", "random")}, "chose the illegal action 0"),
+        ({"sample": True, "greedy": True}, "not both"),
         ({"games": 0}, "at least 1"),
         ({"seed": -1}, "at least 0"),
         ({"env_id": "Taxi-v4"}, "needs one PettingZoo AEC game"),
@@ -114,7 +116,7 @@ def test_the_connect_four_players_rank_as_they_should_on_pettingzoos_game():
     ],
 )
 def test_bad_flags_are_refused(flags, message):
-    with pytest.raises(PlayError, match=message):
+    with pytest.raises(InputError, match=message):
         main(replace(Args("envs:CardsAEC-v0", ("random", "random")), **flags))
 
 
@@ -211,3 +213,11 @@ def test_a_move_of_several_components_is_asked_for_part_by_part(typed, capsys):
     match(game, ["human", "random"], 1)
     assert game.actions[0] == [7, 0]
     assert capsys.readouterr().out.count("Sorry") == 2
+
+
+def test_moves_whose_names_differ_only_in_case_stay_apart(typed):
+    game = Plot([(0, (0, 0))])
+    game.action_name = ["", "bxc3", "Bxc3"].__getitem__
+    typed("bxc3", "bxc3 #1")
+    match(game, ["human", "random"], 1)
+    assert game.actions == [1]

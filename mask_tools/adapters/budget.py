@@ -5,6 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from mask_tools.adapters.bases import Step
+from mask_tools.reading.places import attribute
+
 
 class Budget(gym.Wrapper):
     """Turns a Box(n) into a Tuple of n Box(1) parts, each bounded by what the earlier ones left.
@@ -30,11 +33,9 @@ class Budget(gym.Wrapper):
         self.action_space = gym.spaces.Tuple(parts)
 
     def read_budget(self) -> float:
-        budget: Any = self.budget_source
-        if isinstance(budget, str):
-            if not self.env.has_wrapper_attr(budget):
-                raise ValueError(f"the env has no attribute or method {budget!r} to read the budget from")
-            budget = self.env.get_wrapper_attr(budget)
+        budget = attribute(self.env, self.budget_source) if isinstance(self.budget_source, str) else self.budget_source
+        if budget is None:
+            raise ValueError(f"the env has no attribute or method {self.budget_source!r} to read the budget from")
         budget = np.asarray(budget() if callable(budget) else budget, np.float64)
         least = self.low.sum()
         if budget.size != 1 or not least <= budget.item() < np.inf:
@@ -51,7 +52,7 @@ class Budget(gym.Wrapper):
         left = budget - margin - spent - self.low[k + 1 :].sum()
         return self.low[k], max(self.low[k], min(left, self.high[k]))
 
-    def step(self, action: tuple) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: tuple) -> Step:
         amounts = np.concatenate(action, axis=None, dtype=self.dtype)
         budget = self.read_budget()
         if not amounts.sum(dtype=np.float64) <= budget:

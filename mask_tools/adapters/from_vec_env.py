@@ -2,8 +2,8 @@
 
     --env-wrapper mask_tools:FromVecEnv
 
-The mask is the copies' `action_masks()`, as for MaskablePPO, or is in their observation or info. A VecEnv resets a
-copy within its last step, so that step's observation and info go to `info["final_obs"]` and `info["final_info"]`.
+The mask is the envs' `action_masks()`, as for MaskablePPO, or is in their observation or info. A VecEnv resets an
+env within its last step, so that step's observation and info go to `info["final_obs"]` and `info["final_info"]`.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ class FromVecEnv(VectorEnv):
             self.action_masks = lambda: env.env_method("action_masks")
 
     def batch(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
-        """From a dict for each copy to an array for each key."""
+        """From a dict for each env to an array for each key."""
         batched: dict[str, Any] = {}
         for index, info in enumerate(infos):
             batched = self._add_info(batched, info, index)

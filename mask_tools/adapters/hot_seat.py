@@ -21,9 +21,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from pettingzoo import AECEnv
+
+from mask_tools.adapters.bases import Game, Info, PassesOn
+from mask_tools.reading.places import look_up
 
 NAMES = ("current_player", "to_play", "active_player", "player_to_move", "whose_turn")
+USUAL_SOURCES = [f"{kind}:{name}" for name in NAMES for kind in ("attr", "method", "info", "obs")]
 REWARDS = ("mover", "zero_sum", "first", "shared")
 
 
@@ -34,14 +37,14 @@ def as_label(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic | np.ndarray) else value
 
 
-class HotSeat(AECEnv):
+class HotSeat(PassesOn, Game):
     def __init__(self, env: gym.Env, player: str = "auto", players: list | None = None, reward: str = "mover") -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(f"HotSeat needs a Gymnasium env, not {env}. For the old gym API put OldGym first")
         if reward not in REWARDS:
             raise ValueError(f"HotSeat's reward must be one of {REWARDS}, not {reward!r}")
-        self.env = env
-        self.source = player
+        self.hold(env)
+        self.sources = USUAL_SOURCES if player == "auto" else [player]
         self.reward_rule = reward
         self.seats_given = players is not None
         self.labels = list(players or [])
@@ -49,24 +52,12 @@ class HotSeat(AECEnv):
         if num_players < 2:
             raise ValueError(f"HotSeat needs at least two players, not {num_players}")
         self.possible_agents = [f"player_{seat}" for seat in range(num_players)]
-        self.metadata = {"name": "hot_seat", **env.metadata}
-        self.render_mode = env.render_mode
 
     def observation_space(self, agent: str) -> gym.Space:
         return self.env.observation_space
 
     def action_space(self, agent: str) -> gym.Space:
         return self.env.action_space
-
-    def look_up(self, source: str, obs: Any, info: dict[str, Any]) -> Any:
-        kind, _, name = source.partition(":")
-        if kind in ("attr", "method"):
-            value = getattr(self, name, None)
-            return value() if callable(value) else value
-        value = {"obs": obs, "info": info}.get(kind)
-        for key in name.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return value
 
     def agent_of(self, player: Any) -> str:
         label = as_label(player)
@@ -76,17 +67,14 @@ class HotSeat(AECEnv):
             self.labels.append(label)
         return self.possible_agents[self.labels.index(label)]
 
-    def pass_turn(self, obs: Any, info: dict[str, Any]) -> None:
-        sources = [self.source]
-        if self.source == "auto":
-            sources = [f"{kind}:{name}" for name in NAMES for kind in ("attr", "info", "obs")]
-        for source in sources:
-            player = self.look_up(source, obs, info)
+    def pass_turn(self, obs: Any, info: Info) -> None:
+        for source in self.sources:
+            player = look_up(source, self.env, obs, info)
             if player is not None:
                 self.agent_selection = self.agent_of(player)
                 self.views[self.agent_selection] = copy.deepcopy(obs)
                 return
-        raise ValueError(f'who moves is not in {", ".join(sources)}: name the place as HotSeat\'s "player"')
+        raise ValueError(f'who moves is not in {", ".join(self.sources)}: name the place as HotSeat\'s "player"')
 
     def share_out(self, reward: Any) -> dict[str, float]:
         if isinstance(reward, Mapping):
@@ -108,28 +96,18 @@ class HotSeat(AECEnv):
         others = 0.0 if self.reward_rule == "mover" else -amount / (len(self.agents) - 1)
         return dict.fromkeys(self.agents, others) | {owner: amount}
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+    def reset(self, seed: int | None = None, options: Info | None = None) -> None:
         obs, info = self.env.reset(seed=seed, options=options)
-        self.agents = list(self.possible_agents)
-        self.rewards = dict.fromkeys(self.agents, 0.0)
-        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
-        self.terminations = dict.fromkeys(self.agents, False)
-        self.truncations = dict.fromkeys(self.agents, False)
+        self.begin()
         self.infos = dict.fromkeys(self.agents, info)
         # Each player keeps the view of its own latest turn. The mover's would show another's hand, and a truncated
         # game would be valued from the wrong side.
         self.views = dict.fromkeys(self.agents, copy.deepcopy(obs))
         self.pass_turn(obs, info)
 
-    def step(self, action: Any) -> None:
-        mover = self.agent_selection
-        if self.terminations[mover] or self.truncations[mover]:
-            self._was_dead_step(action)
-            return
+    def move(self, action: Any) -> None:
         obs, reward, terminated, truncated, info = self.env.step(action)
         self.rewards = self.share_out(reward)
-        self._cumulative_rewards[mover] = 0.0
-        self._accumulate_rewards()
         self.terminations = dict.fromkeys(self.agents, bool(terminated))
         self.truncations = dict.fromkeys(self.agents, bool(truncated))
         self.infos = dict.fromkeys(self.agents, info)
@@ -138,15 +116,3 @@ class HotSeat(AECEnv):
 
     def observe(self, agent: str) -> Any:
         return self.views[agent]
-
-    def render(self) -> Any:
-        return self.env.render()
-
-    def close(self) -> None:
-        self.env.close()
-
-    def __getattr__(self, name: str) -> Any:
-        """The mask is often a method or an attribute of the env."""
-        if name == "env" or name.startswith("__"):
-            raise AttributeError(name)
-        return self.env.get_wrapper_attr(name)

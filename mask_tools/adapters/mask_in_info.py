@@ -15,7 +15,6 @@ taken out of it, and under FrameStackObservation the newest frame's counts. `for
 no legal one, for envs that ignore such a component. GameMaskInInfo does the same for a PettingZoo AEC game.
 """
 
-import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -25,35 +24,23 @@ from gymnasium import spaces
 from pettingzoo import AECEnv
 from pettingzoo.utils import BaseWrapper
 
+from mask_tools.adapters.bases import MASK_SOURCE, Info, MaskWrapper, Step
+from mask_tools.reading.places import MASK_KEYS, look_up, pick
+
 FORMS = ("mask", "additive", "padded", "indices", "table", "combinations")
 USUAL_SOURCES = ["method:action_masks", "method:valid_action_mask", "attr:action_mask"]
-USUAL_SOURCES += [f"{kind}:{key}" for kind in ("obs", "info") for key in ("action_mask", "valid_actions")]
+USUAL_SOURCES += [f"{kind}:{key}" for kind in ("obs", "info") for key in MASK_KEYS]
 
 
 class MaskError(ValueError):
     """The mask is missing, or is not of the form that was named."""
 
 
-def look_up(source: str, env: Any, obs: Any, info: dict[str, Any], agent: Any = None) -> Any:
-    """What the source holds now, or None. In a game, a method may take the agent, and a dict may go by agent."""
-    kind, _, name = source.partition(":")
-    if kind in ("obs", "info"):
-        value = obs if kind == "obs" else info
-        for key in name.split("."):
-            if isinstance(value, tuple):
-                value = {str(i): part for i, part in enumerate(value)}
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return value
-    if isinstance(env, gym.Wrapper):
-        value = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    else:
-        value = getattr(env, name, None)
-    if callable(value) != (kind == "method"):
-        return None
-    if callable(value):
-        takes_agent = agent is not None and {"agent", "agent_id"} & set(inspect.signature(value).parameters)
-        value = value(agent) if takes_agent else value()
-    return value[agent] if isinstance(value, Mapping) and agent in value else value
+def check_options(source: str, form: str, forms: tuple[str, ...]) -> None:
+    if source != "auto" and not source.startswith(("method:", "attr:", "obs:", "info:")):
+        raise ValueError(f"the mask's source must be method:NAME, attr:NAME, obs:KEY or info:KEY, not {source!r}")
+    if form not in forms:
+        raise ValueError(f"the mask's form must be one of {forms}, not {form!r}")
 
 
 def choices(space: Any) -> list[range]:
@@ -197,13 +184,10 @@ def without(whole: Any, path: list[str]) -> Any:
 
 
 class MaskReader:
-    """What the two wrappers share."""
+    """Finds and converts the mask, for these two wrappers and for the players of a match."""
 
     def __init__(self, source: str = "auto", form: str = "mask", invert: bool = False, fill_empty: bool = False):
-        if source != "auto" and not source.startswith(("method:", "attr:", "obs:", "info:")):
-            raise ValueError(f"the mask's source must be method:NAME, attr:NAME, obs:KEY or info:KEY, not {source!r}")
-        if form not in FORMS:
-            raise ValueError(f"the mask's form must be one of {FORMS}, not {form!r}")
+        check_options(source, form, FORMS)
         if fill_empty and form in ("table", "combinations"):
             raise ValueError(f"fill_empty is for masks by component, not for the form {form!r}")
         self.sources = USUAL_SOURCES if source == "auto" else [source]
@@ -211,46 +195,42 @@ class MaskReader:
         self.invert = invert
         self.fill_empty = fill_empty
 
-    def hide(self, space: Any) -> spaces.Space:
+    def hide(self, space: spaces.Space) -> spaces.Space:
         """The observation space less the mask, whose place `self.path` then holds."""
-        self.path: list[str] = []
-        for source in self.sources:
-            kind, _, name = source.partition(":")
-            path = name.split(".")
-            if kind == "obs" and isinstance(space, spaces.Dict | spaces.Tuple):
-                keys = space.keys() if isinstance(space, spaces.Dict) else map(str, range(len(space)))
-                if path[0] in keys:
-                    self.path = path
-                    rest = without(space, path)
-                    if rest is None:
-                        raise ValueError(f"the observation holds nothing but the mask: {space}")
-                    return rest
-        return space
+        paths = [source.removeprefix("obs:").split(".") for source in self.sources if source.startswith("obs:")]
+        parts = getattr(space, "spaces", None)
+        self.path = next((path for path in paths if pick(parts, path[0]) is not None), [])
+        rest = self.strip(space)
+        if rest is None:
+            raise ValueError(f"the observation holds nothing but the mask: {space}")
+        return rest
 
     def strip(self, obs: Any) -> Any:
         return without(obs, self.path) if self.path else obs
 
-    def read(self, env: Any, space: Any, obs: Any, info: dict[str, Any], agent: Any = None) -> np.ndarray:
+    def read(self, env: Any, space: Any, obs: Any, info: Info, agent: Any = None, cut: bool = False) -> np.ndarray:
+        """`cut` is for a player's last turn at a time limit: many games have a mask only for the one who is to move."""
         masks = {}
         for source in self.sources:
             raw = look_up(source, env, obs, info, agent)
             if raw is not None:
                 raw = newest_frame(raw) if source.startswith("obs:") and is_stacked(env) else raw
                 masks[source] = convert(raw, space, self.form, self.invert)
+        if not masks and cut:
+            return ~convert(None, space)
         if not masks:
-            raise MaskError(f'no mask in {", ".join(self.sources)}: name a "source" that reset() fills too')
+            raise MaskError(f"no mask in {', '.join(self.sources)}: name a source that reset() fills too")
         mask, *others = masks.values()
         if any(not np.array_equal(mask, other) for other in others):
-            raise MaskError(f'the masks in {" and ".join(masks)} disagree: name one as the "source"')
+            raise MaskError(f"the masks in {' and '.join(masks)} disagree: name one as the source")
         if self.fill_empty:
             starts = np.cumsum([0, *(len(values) for values in choices(space))])[:-1]
             mask[starts] |= ~np.logical_or.reduceat(mask, starts)
+        self.sources = list(masks)  # a look-up that fails is slow under PettingZoo's wrappers
         return mask
 
 
-class MaskInInfo(gym.Wrapper):
-    mask_source = "info:action_mask"  # so the scripts look nowhere else
-
+class MaskInInfo(MaskWrapper):
     def __init__(self, env: gym.Env, **options: Any) -> None:
         if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
             raise TypeError(f"MaskInInfo needs one Gymnasium env, not {env}. For an AEC game use GameMaskInInfo")
@@ -258,28 +238,17 @@ class MaskInInfo(gym.Wrapper):
         self.reader = MaskReader(**options)
         self.observation_space = self.reader.hide(env.observation_space)
 
-    def action_masks(self) -> np.ndarray:
-        """Hides the env's own method, which scripts would find too, and which may be in another convention."""
-        return self.converted
+    def read_mask(self, obs: Any, info: Info) -> np.ndarray:
+        return self.reader.read(self.env, self.action_space, obs, info)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        self.converted = self.reader.read(self.env, self.action_space, obs, info)
-        return self.reader.strip(obs), info | {"action_mask": self.converted}
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if terminated:  # nothing is decided there, so the env need not give a mask
-            self.converted = np.ones_like(self.converted)
-        else:
-            self.converted = self.reader.read(self.env, self.action_space, obs, info)
-        return self.reader.strip(obs), reward, terminated, truncated, info | {"action_mask": self.converted}
+    def observation(self, obs: Any) -> Any:
+        return self.reader.strip(obs)
 
 
 class GameMaskInInfo(BaseWrapper):
     """The mask is in the info that `last()` gives."""
 
-    mask_source = "info:action_mask"  # so the scripts look nowhere else
+    mask_source = MASK_SOURCE
 
     def __init__(self, env: AECEnv, **options: Any) -> None:
         if not isinstance(env, AECEnv):
@@ -298,11 +267,11 @@ class GameMaskInInfo(BaseWrapper):
         """Hides the game's own method, which scripts would find too, and which may be in another convention."""
         return self.last()[-1]["action_mask"]
 
-    def last(self, observe: bool = True) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def last(self, observe: bool = True) -> Step:
         obs, reward, terminated, truncated, info = self.env.last()
         space = self.action_space(self.agent_selection)
         if terminated:
             mask = convert(None, space)
         else:
-            mask = self.reader.read(self.env, space, obs, info, self.agent_selection)
+            mask = self.reader.read(self.env, space, obs, info, self.agent_selection, truncated)
         return self.reader.strip(obs) if observe else None, reward, terminated, truncated, info | {"action_mask": mask}

@@ -14,6 +14,8 @@ import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from mask_tools.adapters.bases import Info, PassesOn, Step
+
 
 def convert_space(space: Any) -> spaces.Space:
     """The Gymnasium space for one of old gym's, whose classes have the same names."""
@@ -45,38 +47,45 @@ def has_info(answer: Any, observation_space: spaces.Space) -> bool:
     return True
 
 
-class OldGym(gym.Env):
+def without_checks(env: Any) -> tuple[Any, float]:
+    """The wrappers that `gymnasium.make` adds fail on another API. This gives the env inside, and their time limit."""
+    max_steps = math.inf
+    while isinstance(env, TimeLimit | OrderEnforcing | PassiveEnvChecker):
+        if isinstance(env, TimeLimit):
+            max_steps = env._max_episode_steps
+        env = env.env
+    return env, max_steps
+
+
+def seeded_reset(env: Any, seed: int | None, options: Info | None) -> Any:
+    keywords: Info = {} if options is None else {"options": options}
+    # Old gym's wrappers take any keywords and pass them on, so it is the innermost reset that decides.
+    if "seed" in inspect.signature(getattr(env, "unwrapped", env).reset).parameters:
+        keywords["seed"] = seed
+    elif seed is not None and callable(getattr(env, "seed", None)):
+        env.seed(seed)
+    elif seed is not None and isinstance(env, gym.Env):
+        gym.Env.reset(env.unwrapped, seed=seed)  # seeds its np_random
+    return env.reset(**keywords)
+
+
+class OldGym(PassesOn, gym.Env):
     def __init__(self, env: Any) -> None:
-        # The wrappers that gymnasium.make adds fail on the old API. Only the time limit matters, so it is kept here.
-        self.max_steps = math.inf
-        while isinstance(env, TimeLimit | OrderEnforcing | PassiveEnvChecker):
-            if isinstance(env, TimeLimit):
-                self.max_steps = env._max_episode_steps
-            env = env.env
+        env, self.max_steps = without_checks(env)
         for name in ("observation_space", "action_space", "reset", "step"):
             if not hasattr(env, name):
                 raise TypeError(f"OldGym needs an env with `{name}`, and {type(env).__name__} has none")
-        self.env = env
+        self.hold(env)
         self.observation_space = convert_space(env.observation_space)
         self.action_space = convert_space(env.action_space)
-        self.render_mode = getattr(env, "render_mode", None)
-        # Old gym's wrappers take any keywords and pass them on, so it is the innermost reset that decides.
-        self.reset_takes = inspect.signature(getattr(env, "unwrapped", env).reset).parameters
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        keywords: dict[str, Any] = {} if options is None else {"options": options}
-        if "seed" in self.reset_takes:
-            keywords["seed"] = seed
-        elif seed is not None and callable(getattr(self.env, "seed", None)):
-            self.env.seed(seed)
-        elif seed is not None and isinstance(self.env, gym.Env):
-            gym.Env.reset(self.env.unwrapped, seed=seed)  # seeds its np_random
-        answer = self.env.reset(**keywords)
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        answer = seeded_reset(self.env, seed, options)
         self.steps = 0
         self.follow_box()
         return answer if has_info(answer, self.observation_space) else (answer, {})
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Step:
         answer = self.env.step(action)
         if len(answer) == 5:
             obs, reward, terminated, truncated, info = answer
@@ -94,16 +103,3 @@ class OldGym(gym.Env):
         """Some envs give their bounds by changing the action space."""
         if isinstance(self.action_space, spaces.Box):
             self.action_space = convert_space(self.env.action_space)
-
-    def render(self) -> Any:
-        return self.env.render()
-
-    def close(self) -> None:
-        if hasattr(self.env, "close"):
-            self.env.close()
-
-    def __getattr__(self, name: str) -> Any:
-        """Masks, bounds and whose turn it is are often methods or attributes of the env."""
-        if name == "env" or name.startswith("__"):
-            raise AttributeError(name)
-        return self.env.get_wrapper_attr(name) if isinstance(self.env, gym.Env) else getattr(self.env, name)

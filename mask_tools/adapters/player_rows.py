@@ -1,4 +1,4 @@
-"""A batched game with a row for each player, as envpool's board games are, as one with a row for each copy.
+"""A batched game with a row for each player, as envpool's board games are, as one with a row for each env.
 
     --env-wrapper mask_tools:PlayerRows
 

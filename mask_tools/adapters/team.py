@@ -1,253 +1,216 @@
-"""A cooperative env with an observation, an action and a mask for each member, as rows for extras/ppo_team_mask.py.
+"""A cooperative env with an observation, an action and a mask for each agent, as rows for extras/ppo_team_mask.py.
 
     --env-wrapper 'mask_tools:Team{"reward": "shared"}'
     --env-wrapper 'mask_tools:Team{"reward": "sum", "mask": "attr:_valid_actions", "indices": true}'
 
-It takes a PettingZoo Parallel env, a Gymnasium env with a tuple per member, or SMAC's interface. Observations are
-flattened and padded with zeros to the largest, and the actions that a member lacks are masked. One that has left has
-a row of zeros in the observation and in the mask.
+It takes a PettingZoo Parallel env, a Gymnasium env with a tuple per agent, or SMAC's interface. Observations are
+flattened and padded with zeros to the largest, and the actions that an agent lacks are masked. One that has left has
+a row of zeros in the mask. `info` has the entries that belong to no agent, and those of the first agent with that key.
+
+`reward` is "sum", or "shared" if each agent still in play is told the team's reward, which then counts once. `mask` is
+"none", or the place of the masks: obs:KEY or info:KEY of each agent, or method:NAME, attr:NAME or info:KEY with an
+entry for each. With `indices`, they list the legal actions.
 """
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-MASK_PLACES = (
-    "obs:action_mask",
-    "info:action_mask",
-    "method:get_avail_actions",
-    "method:action_masks",
-    "method:action_mask",
-)
-ILLEGAL_KEYS = ("illegal_action", "invalid_action", "illegal_move", "invalid_move", "illegal", "invalid")
+from mask_tools.adapters.bases import MASK_SOURCE, Holder, Info, Step
+from mask_tools.adapters.mask_in_info import MaskError, choices, convert
+from mask_tools.reading.complaints import complaints
+from mask_tools.reading.places import look_up
+
+MASK_PLACES = ["obs:action_mask", "info:action_mask"]
+MASK_PLACES += [f"method:{name}" for name in ("get_avail_actions", "action_masks", "action_mask")]
 
 
-class View(NamedTuple):
-    obs: dict[Any, Any]  # by member
-    infos: dict[Any, Any]  # by member
-    acting: list[Any]  # the members that are still in the episode
-    info: dict[str, Any]  # about the whole team
-
-
-class Tuples:
+class Tuples(ParallelEnv):
     """A Gymnasium env whose observation and action are tuples, as in Level-Based Foraging."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.obs_spaces = dict(enumerate(env.observation_space))
-        self.action_spaces = dict(enumerate(env.action_space))
+        self.possible_agents = self.agents = list(range(len(env.action_space)))
 
-    def view(self, obs: Any, info: dict[str, Any]) -> View:
-        masks = info.get("action_mask")
-        infos = {} if masks is None else {member: {"action_mask": mask} for member, mask in enumerate(masks)}
-        return View(dict(enumerate(obs)), infos, list(self.obs_spaces), info)
+    def observation_space(self, agent: int) -> spaces.Space:
+        return self.env.observation_space[agent]
 
-    def reset(self, seed: int | None) -> View:
-        return self.view(*self.env.reset(seed=seed))
+    def action_space(self, agent: int) -> spaces.Space:
+        return self.env.action_space[agent]
 
-    def step(self, actions: dict[Any, Any]) -> tuple[View, list[float], bool, bool]:
-        obs, rewards, terminated, truncated, info = self.env.step(tuple(actions.values()))
-        ended = bool(np.all(np.logical_or(terminated, truncated)))
-        terminated = bool(np.all(terminated))
-        return self.view(obs, info), np.ravel(rewards).tolist(), terminated, ended and not terminated
+    def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[dict, Info]:
+        obs, info = self.env.reset(seed=seed)
+        return dict(enumerate(obs)), info
 
-    def state(self) -> Any:
-        return None
+    def step(self, actions: dict) -> tuple:
+        return self.by_agent(*self.env.step(tuple(actions.values())))
+
+    def by_agent(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, info: Info) -> tuple:
+        ends = [np.broadcast_to(flags, len(self.agents)) for flags in (terminated, truncated)]
+        return *(dict(enumerate(values)) for values in (obs, np.ravel(rewards), *ends)), info
 
 
 class Smac(Tuples):
-    """It has no spaces and takes no seed, and its step gives one reward, whether the episode is over, and info."""
+    """It has getters and no spaces. Its step gives (reward, done, info), or in later libraries Gymnasium's five."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        facts = env.get_env_info()
-        self.obs_spaces = dict.fromkeys(
-            range(facts["n_agents"]), spaces.Box(-np.inf, np.inf, (int(np.prod(facts["obs_shape"])),))
-        )
-        self.action_spaces = dict.fromkeys(self.obs_spaces, spaces.Discrete(facts["n_actions"]))
+        self.facts = env.get_env_info()
+        self.possible_agents = self.agents = list(range(self.facts["n_agents"]))
 
-    def reset(self, seed: int | None) -> View:
-        self.env.reset()
-        return self.view(self.env.get_obs(), {})
+    def observation_space(self, agent: int) -> spaces.Space:
+        return spaces.Box(-np.inf, np.inf, (int(np.prod(self.facts["obs_shape"])),))
 
-    def step(self, actions: dict[Any, Any]) -> tuple[View, list[float], bool, bool]:
-        reward, ended, info = self.env.step(list(actions.values()))
-        if ended and "battle_won" in info:
+    def action_space(self, agent: int) -> spaces.Space:
+        return spaces.Discrete(self.facts["n_actions"])
+
+    def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[dict, Info]:
+        self.env.reset(**({"seed": seed} if "seed" in inspect.signature(self.env.reset).parameters else {}))
+        return dict(enumerate(self.env.get_obs())), {}
+
+    def step(self, actions: dict) -> tuple:
+        *answer, info = self.env.step(list(actions.values()))
+        reward, terminated, truncated = answer[1:] if len(answer) == 4 else (*answer, False)
+        if np.all(terminated) and info.get("episode_limit"):
+            terminated, truncated = False, True
+        if "battle_won" in info:
             info = info | {"win": int(info["battle_won"])}
-        timed_out = bool(ended and info.get("episode_limit"))
-        return self.view(self.env.get_obs(), info), [float(reward)], bool(ended) and not timed_out, timed_out
+        return self.by_agent(self.env.get_obs(), reward, terminated, truncated, info)
 
     def state(self) -> Any:
         return self.env.get_state()
 
 
-class Parallel(Tuples):
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        self.obs_spaces = {agent: env.observation_space(agent) for agent in env.possible_agents}
-        self.action_spaces = {agent: env.action_space(agent) for agent in env.possible_agents}
-
-    def view(self, obs: Any, info: dict[Any, Any]) -> View:
-        infos = {agent: own for agent, own in info.items() if agent in self.obs_spaces}
-        merged: dict[str, Any] = {}
-        for own in infos.values():  # the first member's value, unless a later one reports an illegal action
-            merged = {**own, **merged} | {key: True for key in ILLEGAL_KEYS if np.any(own.get(key))}
-        return View(obs, infos, list(self.env.agents), merged)
-
-    def step(self, actions: dict[Any, Any]) -> tuple[View, list[float], bool, bool]:
-        obs, rewards, terminations, truncations, infos = self.env.step(actions)
-        ended = not self.env.agents or all(
-            terminations.get(agent) or truncations.get(agent) for agent in self.env.agents
-        )
-        timed_out = ended and any(cut and not terminations.get(agent) for agent, cut in truncations.items())
-        return self.view(obs, infos), [float(reward) for reward in rewards.values()], ended and not timed_out, timed_out
-
-    def state(self) -> Any:
-        with suppress(NotImplementedError):
-            return self.env.state()
-
-
-def members_of(env: Any) -> Tuples | None:
+def as_parallel(env: Any) -> ParallelEnv:
     if isinstance(env, ParallelEnv):
-        return Parallel(env)
+        return env
     if hasattr(env, "get_env_info") and "n_agents" in env.get_env_info():
         return Smac(env)
     both = [getattr(env, name, None) for name in ("observation_space", "action_space")]
     if all(isinstance(space, spaces.Tuple) for space in both) and len(env.observation_space) == len(env.action_space):
         return Tuples(env)
-    return None
+    raise TypeError(f"Team needs a PettingZoo ParallelEnv, Tuple spaces or SMAC's interface, not {env}")
 
 
 def without_mask(value: Any) -> Any:
-    """Of a member's observation, or of its space."""
+    """Of an agent's observation, or of its space."""
     if not isinstance(value, Mapping):
         return value
     entries = {name: part for name, part in value.items() if name != "action_mask"}
     return spaces.Dict(entries) if isinstance(value, spaces.Dict) else entries
 
 
-class Team(gym.Env):
-    """`reward` is "sum", or "shared" if each member is told the team's reward, which then counts once.
-
-    `mask` is "none", or the place of the masks: obs:KEY or info:KEY of each member, or the env's method:NAME or
-    attr:NAME with an entry for each. With `indices`, they list the legal actions.
-    """
-
-    mask_source = "info:action_mask"
+class Team(Holder, gym.Env):
+    mask_source = MASK_SOURCE
 
     def __init__(self, env: Any, reward: str = "sum", mask: str = "auto", indices: bool = False) -> None:
-        members = members_of(env)
-        if members is None:
-            raise TypeError(f"Team needs a PettingZoo ParallelEnv, Tuple spaces or SMAC's interface, not {env}")
+        self.team = team = as_parallel(env)
         if reward not in ("sum", "shared"):
             raise ValueError(f'reward must be "sum" or "shared", not {reward!r}')
-        self.env = env
-        self.members = members
+        self.hold(env)
         self.shared = reward == "shared"
         self.place = mask
         self.indices = indices
-        self.metadata = dict(getattr(env, "metadata", {}))
-        self.render_mode = getattr(env, "render_mode", None)
-        self.obs_spaces = {member: without_mask(space) for member, space in members.obs_spaces.items()}
-        self.sizes = {}  # of the components of each member's action
-        for member, space in members.action_spaces.items():
-            if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                raise TypeError(f"a member's action must be Discrete or MultiDiscrete, not {space}")
-            self.sizes[member] = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        if len({len(sizes) for sizes in self.sizes.values()}) > 1:
-            raise TypeError(f"the members' actions have different numbers of components: {members.action_spaces}")
-        self.nvec = np.max(list(self.sizes.values()), 0)
-        self.action_space = spaces.MultiDiscrete([self.nvec] * len(self.sizes))
-        self.shape = (len(self.sizes), max(map(spaces.flatdim, self.obs_spaces.values())))
+        self.obs_spaces = {agent: without_mask(team.observation_space(agent)) for agent in team.possible_agents}
+        self.action_spaces = {agent: team.action_space(agent) for agent in team.possible_agents}
+        if not all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in self.action_spaces.values()):
+            raise TypeError(f"an agent's action must be Discrete or MultiDiscrete: {self.action_spaces}")
+        sizes = [[len(values) for values in choices(space)] for space in self.action_spaces.values()]
+        if len(set(map(len, sizes))) > 1:
+            raise TypeError(f"the agents' actions have different numbers of components: {self.action_spaces}")
+        nvec = np.max(sizes, 0)
+        self.action_space = spaces.MultiDiscrete([nvec] * len(sizes))
+        # (agents, sum(nvec)): the entries of a padded row that stand for an agent's own actions
+        self.has_action = np.concatenate([np.arange(n) < own[:, None] for n, own in zip(nvec, np.transpose(sizes))], 1)
+        self.shape = (len(sizes), max(map(spaces.flatdim, self.obs_spaces.values())))
         entries = {"observation": spaces.Box(-np.inf, np.inf, self.shape)}
-        members.reset(None)  # only a state itself tells its size
-        state = members.state()
-        self.has_state = state is not None
-        if self.has_state:
-            entries["state"] = spaces.Box(-np.inf, np.inf, (np.size(state),))
+        team.reset()  # only a state itself tells its size
+        with suppress(NotImplementedError):
+            if type(team).state is not ParallelEnv.state and (state := team.state()) is not None:
+                entries["state"] = spaces.Box(-np.inf, np.inf, (np.size(state),))
+        self.has_state = "state" in entries
         self.observation_space = spaces.Dict(list(entries.items()))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.view = self.members.reset(seed)
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        obs, infos = self.team.reset(seed=seed)
+        self.done = dict.fromkeys(self.obs_spaces, False)
         if self.place == "auto":
-            found = [place for place in MASK_PLACES if self.raw_masks(place)]
+            found = [place for place in MASK_PLACES if self.raw_masks(place, obs, infos)]
             if not found:
                 raise LookupError(f'no masks in {", ".join(MASK_PLACES)}. Give Team their place as "mask", or "none"')
             self.place = found[0]
-        return self.observe(), self.view.info | {"action_mask": self.masks()}
+        return self.observe(obs), self.team_info(infos) | {"action_mask": self.masks(obs, infos)}
 
-    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        actions = {}
-        for (member, space), own in zip(self.members.action_spaces.items(), action):
-            if member in self.view.acting:
-                actions[member] = (own.reshape(space.shape) + space.start).astype(space.dtype)[()]
-        self.view, self.rewards, terminated, truncated = self.members.step(actions)
+    def step(self, action: np.ndarray) -> Step:
+        actions = {
+            agent: (own.reshape(space.shape) + space.start).astype(space.dtype)[()]
+            for (agent, space), own in zip(self.action_spaces.items(), action)
+            if agent in self.team.agents
+        }
+        in_play = [agent for agent in actions if not self.done[agent]]
+        obs, rewards, terminations, truncations, infos = self.team.step(actions)
+        # Some envs go on listing an agent that is out, with a reward of 0 which says nothing of the team's.
+        self.rewards = [float(reward) for agent, reward in rewards.items() if agent in in_play or reward != 0]
         if self.shared and len(set(self.rewards)) > 1:
-            raise ValueError(f'the members were paid {self.rewards}, which is not one shared reward: give Team "sum"')
-        reward = sum(self.rewards[:1] if self.shared else self.rewards)
-        ended = terminated or truncated
-        return self.observe(), reward, terminated, truncated, self.view.info | {"action_mask": self.masks(ended)}
+            raise ValueError(f'the agents were paid {self.rewards}, which is not one shared reward: give Team "sum"')
+        reward = float(sum(self.rewards[:1] if self.shared else self.rewards))
+        self.done |= {agent: terminations.get(agent) or truncations.get(agent) for agent in terminations | truncations}
+        ended = all(self.done[agent] for agent in self.team.agents)
+        cut = ended and any(truncations.get(agent) and not terminations.get(agent) for agent in in_play)
+        masks = np.zeros_like(self.has_action) if ended else self.masks(obs, infos)
+        return self.observe(obs), reward, ended and not cut, cut, self.team_info(infos) | {"action_mask": masks}
 
-    def observe(self) -> dict[str, np.ndarray]:
+    def observe(self, obs: dict) -> dict[str, np.ndarray]:
         rows = np.zeros(self.shape, np.float32)
-        for row, (member, space) in zip(rows, self.obs_spaces.items()):
-            if member in self.view.obs:
-                flat = np.asarray(spaces.flatten(space, without_mask(self.view.obs[member])))
-                row[: spaces.flatdim(space)] = flat
+        for row, (agent, space) in zip(rows, self.obs_spaces.items()):
+            if agent in obs:
+                row[: spaces.flatdim(space)] = np.asarray(spaces.flatten(space, without_mask(obs[agent])))
         if not self.has_state:
             return {"observation": rows}
-        return {"observation": rows, "state": np.ravel(self.members.state()).astype(np.float32)}
+        return {"observation": rows, "state": np.ravel(self.team.state()).astype(np.float32)}
 
-    def raw_masks(self, place: str) -> dict[Any, Any]:
-        """By member, and empty if there are none in this place."""
-        kind, _, name = place.partition(":")
-        if kind in ("obs", "info"):
-            held = self.view.obs if kind == "obs" else self.view.infos
-            return {member: own[name] for member, own in held.items() if isinstance(own, Mapping) and name in own}
-        value = getattr(self.env, name, getattr(getattr(self.env, "unwrapped", None), name, None))
-        if value is None or callable(value) != (kind == "method"):
-            return {}
-        value = value() if callable(value) else value
-        if isinstance(value, Mapping) and set(value) <= set(self.sizes):
-            return dict(value)
-        in_order = list(value.values() if isinstance(value, Mapping) else value)
-        if len(in_order) != len(self.sizes):
-            raise ValueError(f"{place} has {len(in_order)} entries, for {len(self.sizes)} members")
-        return dict(zip(self.sizes, in_order))
+    def common_info(self, infos: dict) -> Info:
+        return {key: value for key, value in infos.items() if key not in self.obs_spaces}
 
-    def masks(self, ended: bool = False) -> np.ndarray:
-        masks = np.zeros((len(self.sizes), len(self.nvec), self.nvec.max()), bool)
-        raw = {} if ended or self.place == "none" else self.raw_masks(self.place)
-        for rows, (member, sizes) in zip(masks, self.sizes.items()):
-            if member in self.view.acting and not ended:
-                own = np.ones(sizes.sum(), bool) if self.place == "none" else self.read_mask(member, raw.get(member))
-                rows[np.arange(self.nvec.max()) < sizes[:, None]] = own
-        return masks[:, np.arange(self.nvec.max()) < self.nvec[:, None]]
+    def team_info(self, infos: dict) -> Info:
+        merged = self.common_info(infos)
+        for own in (infos[agent] for agent in self.obs_spaces if agent in infos):
+            merged = {**own, **merged} | dict.fromkeys(complaints(own), True)  # any agent's illegal action counts
+        return merged
 
-    def read_mask(self, member: Any, raw: Any) -> np.ndarray:
-        size = self.sizes[member].sum()
+    def raw_masks(self, place: str, obs: dict, infos: dict) -> dict:
+        """By agent, and empty if there are none in this place."""
+        if place.startswith(("obs:", "info:")):
+            held = {agent: look_up(place, None, obs.get(agent), infos.get(agent, {})) for agent in self.obs_spaces}
+            if masks := {agent: mask for agent, mask in held.items() if mask is not None}:
+                return masks
+        value = look_up(place, self.env, None, self.common_info(infos))
+        if value is None or (isinstance(value, Mapping) and set(value) <= set(self.obs_spaces)):
+            return dict(value or {})
+        if len(value) != len(self.obs_spaces):
+            raise ValueError(f"{place} has {len(value)} entries, for {len(self.obs_spaces)} agents")
+        return dict(zip(self.obs_spaces, value.values() if isinstance(value, Mapping) else value))
+
+    def masks(self, obs: dict, infos: dict) -> np.ndarray:
+        masks = np.zeros_like(self.has_action)
+        raw = {} if self.place == "none" else self.raw_masks(self.place, obs, infos)
+        for row, own, agent in zip(masks, self.has_action, self.obs_spaces):
+            if agent in self.team.agents and (agent in raw or not self.done[agent]):
+                row[own] = True if self.place == "none" else self.read_mask(agent, raw.get(agent))
+        return masks
+
+    def read_mask(self, agent: Any, raw: Any) -> np.ndarray:
         if raw is None:
-            raise LookupError(f"{self.place} has no mask for {member!r}")
+            raise LookupError(f"{self.place} has no mask for {agent!r}")
         if self.indices:
-            listed = [getattr(action, "value", action) for action in raw]  # they may be members of an Enum
-            mask = np.isin(np.arange(size) + self.members.action_spaces[member].start, listed)
-            if mask.sum() != len(listed):
-                raise ValueError(f"{self.place} lists {listed} for {member!r}, which are not distinct actions")
-            return mask
-        values = np.concatenate([np.ravel(part) for part in raw])
-        if len(values) != size or not ((values == 0) | (values == 1)).all():
-            raise ValueError(
-                f'{self.place} holds {raw} for {member!r}, not {size} zeros and ones. A list needs "indices"'
-            )
-        return values.astype(bool)
-
-    def render(self) -> Any:
-        return self.env.render()
-
-    def close(self) -> None:
-        self.env.close()
+            raw = [getattr(action, "value", action) for action in raw]  # they may be members of an Enum
+        try:
+            return convert(raw, self.action_spaces[agent], "indices" if self.indices else "mask")
+        except MaskError as error:
+            raise MaskError(f'{self.place} for {agent!r}: {error}. A list of actions needs "indices"') from error

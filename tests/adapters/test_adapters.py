@@ -88,7 +88,7 @@ def test_each_convention_becomes_a_plain_mask(space, raw, options, expected):
     _, info = env.reset()
     assert info["action_mask"].dtype == bool
     assert info["action_mask"].tolist() == env.action_masks().tolist() == expected
-    assert env.step(0)[4]["action_mask"].all()  # the env gives none at its end
+    assert env.step(0)[4]["action_mask"].shape == np.shape(expected)  # the env gives none at its end
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,7 @@ def test_nested_actions_are_flattened_and_put_together_again():
 
 def test_flat_actions_make_up_no_mask_and_take_no_box():
     env = FlatActions(Fixed(spaces.Tuple([FOUR, FOUR])))
-    assert env.reset()[1] == {}
-    assert not env.has_wrapper_attr("action_masks")
+    assert env.reset()[1]["action_mask"] is env.action_masks() is None
     with pytest.raises(TypeError, match="not Box"):
         FlatActions(Fixed(spaces.Tuple([FOUR, spaces.Box(0, 1)])))
 
@@ -296,6 +295,36 @@ def test_players_who_move_at_once_see_no_move_of_the_round_and_get_their_own_rew
         ("bob", 7, 5, False),
     ]
     assert sorted((agent, reward) for agent, _, reward, done in seen if done) == [("ann", 16), ("bob", 8), ("cy", 3)]
+
+
+class Latecomers(Bids):
+    """Cy is out after one round but stays listed, Dee never joins, and `info` has an entry for nobody."""
+
+    possible_agents = ["ann", "cy", "dee"]
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["ann", "cy"]
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, bids):
+        ends = {"ann": "cy" not in bids, "cy": True}
+        return dict.fromkeys(self.agents, 1), bids, ends, {}, {"ann": {"own": 1}, "rounds": 3 - len(bids)}
+
+
+def test_agents_that_stay_listed_or_never_join_do_not_stall_the_turns():
+    game = TakeTurns(Latecomers())
+    assert totals(game, [1, 2, 4]) == [5, 2, 0]
+    game.reset()
+    game.step(0)
+    game.step(0)
+    assert game.last()[-1] == {"rounds": 1, "own": 1}
+
+
+def test_an_agent_that_vanishes_unfinished_is_an_error():
+    env = Bids()
+    env.step = lambda bids: (*Bids.step(env, bids)[:2], {}, {}, {})
+    with pytest.raises(ValueError, match="'cy' left env"):
+        turns(TakeTurns(env), [0, 0, 0])
 
 
 class Script:

@@ -11,7 +11,8 @@ from scripts import DQN, LSTM, PPO_FULL, PPO_MASK, SELFPLAY, each, fingerprint
 
 from envs.cards import CardsAEC
 from mask_tools.adapters.mask_in_info import GameMaskInInfo
-from mask_tools.adapters.versus import PlayError, Versus
+from mask_tools.adapters.players import PlayError
+from mask_tools.adapters.versus import Versus
 
 ONE_PLAYER = [PPO_MASK, PPO_FULL, DQN, LSTM]
 ALTERNATE = [(0, (0, 0)), (1, (0, 0)), (0, (0, 0)), (1, (1, -1))]
@@ -72,12 +73,44 @@ def test_a_player_who_is_out_early_ends_only_its_own_episode():
     assert episode(Versus(Plot(plot), seat=1)) == ([1, 3], [2, 4], "terminated")
 
 
-def test_a_game_that_ends_before_the_learner_moves_is_passed_over_with_its_rewards():
-    fold = [(0, (-5, 5))]
+def test_a_game_that_ends_before_the_learner_moves_counts_as_an_episode_of_one_step():
+    fold = [(0, (-1, 1))]
     env = Versus(Plot(fold, ALTERNATE), seat=1)
-    assert [episode(env, seed) for seed in range(10)] == [([1, 3], [0, -1], "terminated")] * 10
+    episodes = [episode(env, None if number else 0) for number in range(400)]
+    folded, played = ([1], [1], "terminated"), ([1, 3], [0, -1], "terminated")
+    assert episodes.count(folded) + episodes.count(played) == 400
+    assert abs(np.mean([sum(rewards) for _, rewards, _ in episodes])) < 0.15  # 0, give or take three deviations
     with pytest.raises(PlayError, match="ended before the learner's first move"):
         Versus(Plot(fold), seat=1).reset()
+
+
+@each([PPO_MASK, DQN])
+def test_games_without_a_move_do_not_make_a_bad_move_look_good(script, tmp_path):
+    flags = {"env_id": "play_toys:Bluff", "total_timesteps": 640, "num_envs": 8, "learning_rate": 0.02}
+    result = train(script, tmp_path, {"seat": 1, "mask_source": "none"}, eval_episodes=200, **flags)
+    assert result["eval_return_mean"] == pytest.approx(0.5, abs=0.12)  # and -0.5 for the bad move
+
+
+def test_a_policy_is_told_its_seat_and_how_to_choose_only_on_request():
+    def heard(**options):
+        calls = set()
+
+        def policy(obs, mask, deterministic="stored", seat=None):
+            calls.add((seat, deterministic))
+            return mask.argmax()
+
+        episode(Versus(Plot([(seat, (0, 0, 0)) for seat in (0, 1, 2)]), policy, seat=1, **options))
+        return calls
+
+    assert heard() == {(0, "stored"), (2, "stored")}
+    assert heard(sample=True) == {(0, False), (2, False)}
+    assert heard(sample=False) == {(0, True), (2, True)}
+
+
+def test_a_list_of_legal_actions_becomes_a_mask():
+    game = Plot(ALTERNATE, where="action_mask")
+    game.next_turn = lambda: Plot.next_turn(game) or game.infos[game.agent_selection].update(action_mask=[2])
+    assert Versus(game, seat=1, mask_indices=True).reset()[1]["action_mask"].tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize(("where", "mask"), [("obs", [1, 0, 1]), ("action_mask", [0, 0, 0])])
@@ -102,12 +135,12 @@ def test_seats_are_drawn_evenly_and_apart_from_the_deal():
     counts = np.bincount([env.reset(seed=None if game else 0)[1]["seat"] for game in range(200)])
     assert len(counts) == 4 and counts.min() > 30
     env = Versus(Plot(ALTERNATE, ALTERNATE[:2]))
-    assert len({(env.reset(seed=seed)[1]["seat"], len(env.game.turns)) for seed in range(30)}) == 4
+    assert len({(env.reset(seed=seed)[1]["seat"], len(env.env.turns)) for seed in range(30)}) == 4
 
 
 def test_random_play_is_uniform_over_what_is_legal_in_each_component():
     env = Versus(TwoParts(), seat=1)
-    actions = [(env.reset(seed=seed), env.game.actions[0])[1] for seed in range(200)]
+    actions = [(env.reset(seed=seed), env.env.actions[0])[1] for seed in range(200)]
     assert actions.count([6, 0]) + actions.count([7, 0]) == 200
     assert 75 < actions.count([6, 0]) < 125
     assert env.action_masks().tolist() == [0, 1, 1, 1, 0]
@@ -129,7 +162,7 @@ def test_an_opponents_illegal_move_is_an_error_and_never_reaches_the_game(action
     env = Versus(Plot(ALTERNATE), cheat, seat=1)
     with pytest.raises(PlayError, match=r"cheat, playing seat_0, chose the illegal action .* are \[1, 2\]"):
         env.reset()
-    assert env.game.actions == []
+    assert env.env.actions == []
 
 
 def test_a_mask_elsewhere_must_be_named_and_is_never_assumed():
