@@ -98,11 +98,11 @@ def find_policy(name: str, seat: Seat) -> Policy:
         env.observation_space, env.action_space = seat.spaces
         run_dir = path.parent if path.name in ("best.pt", "checkpoint.pt") else path
         return module.load(run_dir, env, best=True) if path.name == "best.pt" else module.load(run_dir, env)
-    policy = getattr(module, rest, None)
+    policy: Any = getattr(module, rest, None)
     if not callable(policy):
         nor = f"there is no folder {path}" if hasattr(module, "load") else "no `load` to open a run with"
         raise LookupError(f"{module_name} has no function {rest}, and {nor}")
-    return policy() if inspect.isclass(policy) else policy
+    return policy() if isinstance(policy, type) else policy
 
 
 class Player:
