@@ -8,7 +8,6 @@ It adds a saved view to the project, and changes no other.
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tyro
 import wandb
@@ -38,15 +37,15 @@ OPEN_SECTIONS = 4  # the others are empty in most projects
 class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team (None: your default one)
-    study: str | None = None  # show only this study, by its name or file (None: all runs, by --env-id and --exp-name)
+    study: str | None = None  # show only this study, by its name or file (None: all runs, by env and --exp-name)
     task: str | None = None  # show only this task of the study, or without --study this env id
 
 
-def panel(tag: str) -> Any:
+def panel(tag: str) -> reports.LinePlot:
     return reports.LinePlot(title=tag, x=X_AXIS, y=[tag], groupby_aggfunc="mean", groupby_rangefunc="minmax")
 
 
-def make_workspace(args: Args, entity: str) -> Any:
+def make_workspace(args: Args, entity: str) -> workspaces.Workspace:
     filters = [workspaces.Metric("State").notin(["crashed", "failed", "killed"])]  # a study starts those again
     if args.study:
         study = Path(args.study).stem if args.study.lower().endswith(".toml") else args.study
@@ -56,7 +55,7 @@ def make_workspace(args: Args, entity: str) -> Any:
         study = "all runs"
         keys = ["env_id", "env_kwargs", "exp_name"]
     if args.task:
-        filters.append(workspaces.Config(keys[0]) == wandb_name(args.task))
+        filters.append(workspaces.Config(keys[0]) == (wandb_name(args.task) if args.study else args.task))
     sections = [
         workspaces.Section(name=name, panels=[panel(tag) for tag in tags], is_open=i < OPEN_SECTIONS)
         for i, (name, tags) in enumerate(SECTIONS.items())

@@ -1,9 +1,7 @@
 """Tables with 95% intervals, and curves, from a study's results or from plain run folders. Trains nothing.
 
-    python -m mask_tools.report runs/my_study
-    python -m mask_tools.report runs --metrics eval_return --tags return losses/entropy --x seconds
-
-Tables are written as Markdown, CSV and LaTeX, and figures as PNG and PDF.
+python -m mask_tools.report runs/my_study
+python -m mask_tools.report runs --metrics eval_return --tags return losses/entropy --x seconds
 """
 
 import json
@@ -14,9 +12,12 @@ import tyro
 
 from mask_tools.errors import InputError, errors_as_messages
 from mask_tools.optional import needs_extra
-from mask_tools.studies.grid import WINDOW, file_name
+from mask_tools.studies.grid import WINDOW
+from mask_tools.studies.names import file_name
 
 with needs_extra("studies"):
+    import tabulate  # noqa: F401  pandas would miss it only when it writes the first table
+
     from mask_tools.studies import figures, tables
     from mask_tools.studies.markup import Table, with_caption, write_table
     from mask_tools.studies.results import Results, read_results
@@ -34,19 +35,14 @@ class Args:
     baseline: str | None = None  # the strategy that the others are compared with (None: the first)
     ranges: str = "{}"  # the scores that count as 0 and 1, as '{"maze": [-100, -9]}'; else a task's worst and best run
     window: int = WINDOW  # the last episodes that `return` is the mean of, in plain runs; a study has its own
-
-
-def read_ranges(text: str) -> dict[str, list[float]]:
-    try:
-        ranges = {task: [float(low), float(high)] for task, (low, high) in json.loads(text).items()}
-    except (ValueError, TypeError, AttributeError):
-        raise InputError(f"""--ranges takes JSON like '{{"maze": [-100, -9]}}', not {text}""") from None
-    if same := [task for task, (low, high) in ranges.items() if low == high]:
-        raise InputError(f"--ranges needs two different scores for {same[0]}")
-    return ranges
+    better: tables.Better | None = None  # which way is better, in the metrics other than returns, t_solve and t_first
 
 
 def tables_of(results: Results, metric: str, args: Args) -> dict[str, Table]:
+    try:
+        ranges = {task: [float(worst), float(best)] for task, (worst, best) in json.loads(args.ranges).items()}
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(f"""--ranges takes JSON like '{{"maze": [-100, -9]}}', not {args.ranges}""") from None
     cells = tables.Cells(results, metric)
     baseline = args.baseline or cells.strategies[0]
     if baseline not in cells.strategies:
@@ -55,14 +51,12 @@ def tables_of(results: Results, metric: str, args: Args) -> dict[str, Table]:
         "means": tables.means_table(cells),
         "seeds": tables.seeds_table(cells),
         "differences": tables.differences_table(cells, baseline),
-        "overall": tables.overall_table(cells, baseline, read_ranges(args.ranges)),
+        "overall": tables.overall_table(cells, baseline, ranges, args.better),
     }
     return {f"{file_name(metric)}-{kind}": table for kind, table in made.items() if len(table.rows) > 1}
 
 
 def main(args: Args) -> None:
-    if not args.folders:
-        raise InputError("give a study's results, such as runs/my_study, or folders of runs")
     if args.window < 1:
         raise InputError(f"--window is a number of episodes, not {args.window}")
     wanted = [name for name in (*args.tags, *args.metrics) if name != "return"]
@@ -70,25 +64,22 @@ def main(args: Args) -> None:
     made = {name: table for metric in args.metrics for name, table in tables_of(results, metric, args).items()}
     drawn = {tag: figures.draw(results, tag, args.x, args.band, args.log_y) for tag in args.tags}
 
-    for table in made.values():
-        print(with_caption(table))
+    print(*map(with_caption, made.values()), sep="\n")
     for task, strategy, seed, reason in results.failures.itertuples(index=False):
         print(f"FAILED {task}/{strategy}/{seed}: {reason}")
     out = args.out or args.folders[0] / "report"
-    written = []
     try:
         out.mkdir(parents=True, exist_ok=True)
         for name, table in made.items():
             write_table(table, out, name)
-            written.append(f"wrote {out / name}.md, .csv and .tex")
+            print(f"wrote {out / name}.md, .csv and .tex")
         for tag, figure in drawn.items():
             name = file_name(tag if args.x == "steps" else f"{tag}-{args.x}")
             figures.save(figure, out / f"{name}.png")
             figures.save(figure, out / f"{name}.pdf")
-            written.append(f"wrote {out / name}.png and .pdf")
+            print(f"wrote {out / name}.png and .pdf")
     except OSError as error:
         raise InputError(f"cannot write to {out}: choose another --out ({error})") from error
-    print(*written, sep="\n")
 
 
 if __name__ == "__main__":

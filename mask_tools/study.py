@@ -1,18 +1,16 @@
 """Runs a study: any scripts over a grid of tasks, strategies and seeds.
 
     python -m mask_tools.study my_study.toml
-    python -m mask_tools.study my_study.toml --dry-run
 
 Stop it at any time. The same command skips what has finished, and resumes or restarts the rest. A study's file:
 
-    seeds = [1, 2, 3]
+    seeds = [1, 2, 3, 4, 5]
     [[grid]]
     tasks = { maze = "envs:Maze-v0", taxi = "Taxi-v4" }
     flags = "--env-id $task --total-timesteps 50000"
     strategies = { full = "ppo_mask.py", mine = "my_ppo.py --ent-coef 0" }
 """
 
-import json
 import shlex
 import signal
 import sys
@@ -20,22 +18,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import tyro
-from tqdm import tqdm
 
 from mask_tools.errors import InputError, errors_as_messages
 from mask_tools.optional import needs_extra
-from mask_tools.studies.changes import changes_in_folder, changes_in_row
-from mask_tools.studies.grid import Key, Trial, read_study
-from mask_tools.studies.jobs import LocalJob, Requeueable, make_executor
+from mask_tools.studies.grid import Key, Row, Trial, read_study
 from mask_tools.studies.launch import Launch
 
 with needs_extra("studies"):
+    from mask_tools.studies.jobs import run_all, starter
     from mask_tools.studies.records import Records, is_current
-    from mask_tools.studies.runner import run_all
-    from mask_tools.studies.summary import Row
 
 
 @dataclass
@@ -49,80 +43,49 @@ class Args:
     track: bool = False  # log to wandb, with the strategy as the group and the task as the job type
     executor: Literal["processes", "slurm", "submitit-local"] = "processes"  # the last tries submitit without Slurm
     submitit: str = "{}"  # submitit's settings as JSON, such as '{"slurm_partition": "cpu", "timeout_min": 120}'
-    rerun: bool = False  # set aside the runs whose script or flags have changed, and run them again
-
-
-def choose(trials: list[Trial], patterns: tuple[str, ...]) -> list[Trial]:
-    chosen = [trial for trial in trials if any(fnmatchcase("/".join(trial.key), one) for one in patterns or ["*"])]
-    if not chosen:
-        raise InputError(f"--only {patterns} matches no run; the first is {'/'.join(trials[0].key)}")
-    return chosen
-
-
-def sharing_a_row(chosen: list[Trial], trials: list[Trial], rows: dict[Key, Row]) -> list[Trial]:
-    """All runs of the chosen strategies, even those with a seed that the study no longer lists."""
-    strategies = {trial.strategy for trial in chosen}
-    related = {trial.key: trial for trial in trials if trial.strategy in strategies}
-    cells = {key[:2]: trial for key, trial in related.items()}
-    stored = {key: replace(cells[key[:2]], seed=int(key[2])) for key in rows if key[:2] in cells}
-    return list((related | stored).values())
+    rerun: bool = False  # set aside the runs whose code or flags have changed, and run them again
 
 
 def find_changes(trials: list[Trial], runs_dir: Path, rows: dict[Key, Row]) -> dict[Trial, list[str]]:
+    """The stored runs that differ from `trials`, with the reasons. A seed that the study no longer lists counts too."""
+    cells = {trial.key[:2]: trial for trial in trials}
+    stored = [replace(cells[key[:2]], seed=int(key[2])) for key in rows if key[:2] in cells]
     changes = {}
-    for trial in trials:
-        folder = runs_dir / trial.name
-        reasons = changes_in_folder(trial, folder) if Launch(trial, folder).has_work() else []
-        if not reasons and trial.key in rows:
-            reasons = changes_in_row(trial, rows[trial.key], folder)
+    for trial in dict.fromkeys(trials + stored):
+        launch = Launch(trial, runs_dir / trial.name)
+        reasons = launch.changes() if launch.has_work() else []
+        if not reasons and trial.key in rows:  # the row may have outlived its folder
+            reasons = trial.changes_since(rows[trial.key]["command"], rows[trial.key].get("fingerprint", ""))
         if reasons:
             changes[trial] = reasons
     return changes
 
 
 def describe(changes: dict[Trial, list[str]]) -> str:
-    """A line for each task and strategy, with the reasons of its first seed."""
-    cells: dict[tuple[str, str], list[Trial]] = {}
-    for trial in changes:
-        cells.setdefault((trial.task, trial.strategy), []).append(trial)
-    lines = [f"{len(changes)} stored runs differ from what the study would run now:"]
-    for (task, strategy), trials in cells.items():
-        seeds = ", ".join(str(trial.seed) for trial in trials)
-        lines.append(f"  {task}/{strategy}, seeds {seeds}: {'; '.join(changes[trials[0]])}")
-    return "\n".join(lines)
-
-
-def needs_recording(launch: Launch, row: Row | None) -> bool:
-    if row is None or not is_current(row, launch.trial):
-        return True
-    return not row.get("fingerprint") and launch.finished()  # an earlier release kept only two of its curves
-
-
-def starter(args: Args, runs_dir: Path) -> Callable[[Launch], Any]:
-    if args.executor == "processes":
-        return LocalJob
-    try:
-        settings = dict(json.loads(args.submitit))
-    except (ValueError, TypeError):
-        raise InputError(f"--submitit takes a JSON object, not {args.submitit}") from None
-    executor = make_executor(args.executor.removeprefix("submitit-"), runs_dir / "submitit", settings)
-    return lambda launch: executor.submit(Requeueable(launch))
+    seeds: dict[tuple[str, str], list[str]] = {}
+    for trial, reasons in changes.items():
+        seeds.setdefault((f"{trial.task}/{trial.strategy}", "; ".join(reasons)), []).append(str(trial.seed))
+    lines = [f"  {cell}, seeds {', '.join(numbers)}: {reasons}" for (cell, reasons), numbers in seeds.items()]
+    return "\n".join([f"{len(changes)} stored runs differ from what the study would run now:", *lines])
 
 
 def main(args: Args) -> None:
     if args.jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {args.jobs}")
     trials = read_study(args.study)
-    chosen = choose(trials, args.only)
+    chosen = [trial for trial in trials if any(fnmatchcase("/".join(trial.key), one) for one in args.only or ["*"])]
+    if not chosen:
+        raise InputError(f"--only {args.only} matches no run; the first is {'/'.join(trials[0].key)}")
     runs_dir = args.runs_dir or Path("runs", trials[0].study)
     records = Records(args.results or runs_dir, trials)
     rows = records.rows()
-    changes = find_changes(sharing_a_row(chosen, trials, rows), runs_dir, rows)
+    strategies = {trial.strategy for trial in chosen}  # a row of a table holds all tasks and seeds of a strategy
+    changes = find_changes([trial for trial in trials if trial.strategy in strategies], runs_dir, rows)
     if changes and not args.rerun:
         advice = "Add --rerun to set them aside and run them again, or give the new version a strategy of its own"
-        raise InputError(f"{describe(changes)}\n{advice}. Nothing is deleted.")
-    launches = [Launch(trial, runs_dir / trial.name, args.track) for trial in chosen]
-    launches = [one for one in launches if one.trial in changes or needs_recording(one, rows.get(one.trial.key))]
+        raise InputError(f"{describe(changes)}\n{advice}. Nothing is deleted, and mask_tools.report still reads them.")
+    to_do = [trial for trial in chosen if trial in changes or not is_current(rows.get(trial.key, {}), trial)]
+    launches = [Launch(trial, runs_dir / trial.name, args.track) for trial in to_do]
     if args.dry_run:
         for launch in launches:
             if launch.trial in changes or not launch.finished():
@@ -130,7 +93,7 @@ def main(args: Args) -> None:
                 print(*variables, "python", shlex.join(launch.words))
         return
 
-    start = starter(args, runs_dir)
+    start = starter(args.executor, runs_dir / "submitit", args.submitit)
     if changes:
         print(f"{describe(changes)}\nthey are kept in folders with `set-aside` in their names")
         for trial in changes:
@@ -139,8 +102,7 @@ def main(args: Args) -> None:
     print("scripts:", ", ".join(dict.fromkeys(trial.path for trial in chosen)))
     print(f"{len(chosen) - len(launches)} of {len(chosen)} runs are already recorded in {records.folder}")
     print(f"each run writes its progress to a log.txt under {runs_dir}", flush=True)
-    with tqdm(total=len(chosen), initial=len(chosen) - len(launches), unit="run", disable=None) as bar:
-        failed = run_all(launches, start, args.jobs, records, bar)
+    failed = run_all(launches, start, args.jobs, records)
     print(f"for tables and figures: python -m mask_tools.report {shlex.quote(str(records.folder))}")
     if failed:
         raise InputError(f"{len(failed)} runs failed, and the same command tries them again: {', '.join(failed)}")
@@ -153,6 +115,8 @@ def as_program(run: Callable[[Args], None], description: str | None) -> None:
     try:
         with errors_as_messages():
             run(tyro.cli(Args, description=description))
+    except OSError as error:
+        sys.exit(f"error: {error}. If the folder is full or read-only, choose another --runs-dir or --results")
     except KeyboardInterrupt:
         print("stopped; the same command goes on from here")
         sys.exit(130)

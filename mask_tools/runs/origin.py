@@ -7,19 +7,10 @@ import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from mask_tools.errors import WriteError
+from mask_tools.files import replacing
 
 RECORDED_PACKAGES = ("masked-rl", "torch", "numpy", "gymnasium", "pettingzoo", "tyro")
-
-
-def installed_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "platform": platform.platform()}
-    for package in RECORDED_PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
 
 
 def script_copies(folder: Path) -> list[Path]:
@@ -38,22 +29,24 @@ def keep_script(folder: Path, source: bytes) -> str:
     if copies and copies[-1].read_bytes() == source:
         return copies[-1].name
     name = f"script-{len(copies) + 1}.py" if copies else "script.py"
-    draft = folder / "script.tmp"  # half a copy would look like an edit
-    draft.write_bytes(source)
-    draft.replace(folder / name)
+    with replacing(folder / name) as draft:
+        draft.write_bytes(source)
     return name
 
 
-def record_origin(folder: Path, script: str, words: list[str], **more: Any) -> None:
+def record_origin(folder: Path, script: str, words: list[str], **more: object) -> None:
     """Adds a line to origin.jsonl for this start. A script with no file, as in a notebook, leaves no copy."""
-    try:
-        start = {
-            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            "command": shlex.join(["python", *words]),
-            "script": keep_script(folder, Path(script).read_bytes()) if Path(script).is_file() else None,
-            "versions": installed_versions(),
-        }
-        with (folder / "origin.jsonl").open("a", encoding="utf-8") as file:
-            print(json.dumps(start | more), file=file)
-    except OSError as error:
-        raise WriteError(f"cannot record the script and command in {folder}. Is the disk full? {error}") from error
+    versions = {"python": platform.python_version(), "platform": platform.platform()}
+    for package in RECORDED_PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    start = {
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "command": shlex.join(["python", *words]),
+        "script": keep_script(folder, Path(script).read_bytes()) if Path(script).is_file() else None,
+        "versions": versions,
+    }
+    path = folder / "origin.jsonl"
+    with replacing(path) as draft:
+        earlier = path.read_text("utf-8") if path.exists() else ""
+        draft.write_text(earlier + json.dumps(start | more) + "\n", "utf-8")

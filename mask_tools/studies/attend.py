@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 
 def attend(outcome: Path, words: list[str]) -> int:
     process = subprocess.Popen([sys.executable, *words])
 
-    def stop(signum: int, _frame: Any) -> None:
+    def stop(signum: int, _frame: object) -> None:
         """Writes nothing: whatever the script exits with, it did not get to its end."""
         process.terminate()
         sys.exit(128 + signum)

@@ -1,29 +1,21 @@
 """Reads the values of the flags in a command, so that two spellings of one command are equal."""
 
-import ast
 import json
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 Flags = dict[str, str]  # each flag's name as in `Args`, with its value in one spelling
-# These change neither what is learned nor what is measured.
-BOOKKEEPING = {
-    "seed",
-    "exp_name",
-    "run_dir",
-    "resume",
-    "track",
-    "wandb_project_name",
-    "wandb_entity",
-    "capture_video",
-    "save_model",
-    "checkpoint_seconds",
-}
+SET_BY_RUNNER = {"seed", "run_dir", "exp_name", "resume", "track"}
+BOOKKEEPING = {"wandb_project_name", "wandb_entity", "capture_video", "save_model", "checkpoint_seconds"}
 
 
 def flag_name(word: str) -> str:
     """`--no-norm-obs` and `--norm_obs=True` both set norm_obs."""
     return word.removeprefix("--").partition("=")[0].replace("-", "_").removeprefix("no_")
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-") if name else "the argument"
 
 
 def by_flag(words: list[str]) -> list[list[str]]:
@@ -37,14 +29,11 @@ def by_flag(words: list[str]) -> list[list[str]]:
 
 
 def without(words: list[str], overruled: Flags) -> list[str]:
-    kept, *groups = by_flag(words)
-    for group in groups:
-        if flag_name(group[0]) not in overruled:
-            kept += group
-    return kept
+    positional, *groups = by_flag(words)
+    return positional + [word for group in groups if flag_name(group[0]) not in overruled for word in group]
 
 
-def spelled(value: Any) -> str:
+def spelled(value: object) -> str:
     """The same text for 1e5 and 100_000, for JSON in any order, and for a tuple and its words."""
     if isinstance(value, tuple | list):
         return " ".join(map(spelled, value))
@@ -70,21 +59,6 @@ def given_flags(words: list[str]) -> Flags:
     return flags
 
 
-def logged_flags(table: str) -> dict[str, Any]:
-    """From the `hyperparameters` text that every script logs, as CleanRL's do."""
-    flags: dict[str, Any] = {}
-    for line in table.splitlines()[2:]:
-        name, _, text = line[1:-1].partition("|")
-        flags[name] = text.replace("\\|", "|")
-        if text.startswith(("(", "[")):
-            with suppress(ValueError, SyntaxError):
-                flags[name] = ast.literal_eval(text)
-    return flags
-
-
-def that_matter(flags: dict[str, Any]) -> Flags:
-    return {name: spelled(value) for name, value in flags.items() if name not in BOOKKEEPING}
-
-
-def dashed(name: str) -> str:
-    return "--" + name.replace("_", "-") if name else "the argument"
+def that_matter(flags: Mapping[str, object]) -> Flags:
+    """Those that can change what is learned or measured, apart from the seed."""
+    return {name: spelled(value) for name, value in flags.items() if name not in SET_BY_RUNNER | BOOKKEEPING}

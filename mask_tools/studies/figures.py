@@ -3,15 +3,18 @@
 import math
 import textwrap
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from mask_tools.studies.intervals import half_width
+from mask_tools.files import replacing
+from mask_tools.studies.intervals import FEWEST_SEEDS, half_width
 from mask_tools.studies.records import KEY
 from mask_tools.studies.results import Results
 
@@ -31,17 +34,13 @@ def plain(text: str) -> str:
     return textwrap.fill(text, LONGEST_LINE).replace("$", r"\$")
 
 
-def line_style(index: int) -> dict[str, Any]:
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)]}
-
-
 def points_of(results: Results, column: str, axis: Axis) -> pd.DataFrame:
     """Each run's key, `x` and `y`."""
     runs = results.runs.reindex(columns=[*KEY, "steps", "sps"])
     curves = results.curves.reindex(columns=[*KEY, "percent", "seconds"]).assign(y=results.curves[column])
     points = curves.dropna(subset="y").merge(runs).sort_values("percent", kind="stable")
     steps = points["percent"] * points["steps"] / 100
-    seconds = points["seconds"].fillna(steps / points["sps"])  # earlier releases stored only the mean speed
+    seconds = points["seconds"].fillna(steps / points["sps"])  # a curves.csv may have no times
     return points.assign(x=steps if axis == "steps" else seconds).dropna(subset="x")
 
 
@@ -57,7 +56,8 @@ def on_one_grid(points: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return grid, np.array([np.interp(grid, x, y) for x, y in seeds])
 
 
-def draw_line(panel: Any, points: pd.DataFrame, band: Band, style: dict[str, Any]) -> Any:
+def draw_line(panel: Axes, points: pd.DataFrame, band: Band, index: int) -> Line2D:
+    colour, dashes = COLOURS[index % len(COLOURS)], DASHES[index % len(DASHES)]
     x, values = on_one_grid(points)
     mean = values.mean(0)
     low, high = values.min(0), values.max(0)
@@ -67,21 +67,14 @@ def draw_line(panel: Any, points: pd.DataFrame, band: Band, style: dict[str, Any
     if band == "interval":
         low, high = mean - half_width(values), mean + half_width(values)
     if len(x) == 1:
-        panel.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=4)
+        panel.vlines(x, low, high, color=colour, alpha=0.4, linewidth=4)
     else:
-        panel.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)
+        panel.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
     panel.dataLim.set(limits)
-    return panel.plot(x, mean, linewidth=1.6, marker="o" if len(x) == 1 else None, **style)[0]
+    return panel.plot(x, mean, linewidth=1.6, marker="o" if len(x) == 1 else None, color=colour, linestyle=dashes)[0]
 
 
-def title(results: Results, points: pd.DataFrame, band: Band) -> str:
-    counts = points.groupby(["task", "strategy"])["seed"].nunique()
-    seeds = " to ".join(map(str, sorted({counts.min(), counts.max()})))
-    failed = f" Failed runs left out: {len(results.failures)}." if len(results.failures) else ""
-    return f"Line: mean over seeds. Band: {BANDS[band]}. Seeds: {seeds}.{failed}"
-
-
-def add_legend(figure: Figure, lines: list[Any], names: list[str]) -> None:
+def add_legend(figure: Figure, lines: list[Line2D], names: list[str]) -> None:
     """Below the panels, in as many rows as it needs."""
     inches_per_entry = 0.6 + 0.07 * min(max(map(len, names)), LONGEST_LINE)
     per_row = max(int(figure.get_figwidth() / inches_per_entry), 1)
@@ -92,6 +85,9 @@ def add_legend(figure: Figure, lines: list[Any], names: list[str]) -> None:
 def draw(results: Results, tag: str, axis: Axis = "steps", band: Band = "interval", log: bool = False) -> Figure:
     column = results.curve_column(tag)
     points = points_of(results, column, axis)
+    counts = points.groupby(["task", "strategy"])["seed"].nunique()
+    if counts.min() < FEWEST_SEEDS or len(results.failures):
+        band = "range"
     tasks = [task for task in results.tasks if task in set(points["task"])]
     columns = min(len(tasks), 4)
     rows = math.ceil(len(tasks) / columns)
@@ -103,7 +99,7 @@ def draw(results: Results, tag: str, axis: Axis = "steps", band: Band = "interva
         if log:
             panel.set_yscale("log")
         for strategy, seeds in points[points["task"] == task].groupby("strategy"):
-            lines[strategy] = draw_line(panel, seeds, band, line_style(results.strategies.index(strategy)))
+            lines[strategy] = draw_line(panel, seeds, band, results.strategies.index(strategy))
         solved = results.runs[results.runs["task"] == task].get("solved", pd.Series()).max()
         if column == "return" and pd.notna(solved):
             thresholds = [panel.axhline(solved, color="grey", linewidth=0.8, zorder=1)]
@@ -118,10 +114,12 @@ def draw(results: Results, tag: str, axis: Axis = "steps", band: Band = "interva
 
     shown = [strategy for strategy in results.strategies if strategy in lines]
     add_legend(figure, [lines[strategy] for strategy in shown] + thresholds, shown + ["solved"] * len(thresholds))
-    figure.suptitle(title(results, points, band), fontsize="medium")
+    seed_counts = " to ".join(map(str, sorted({counts.min(), counts.max()})))
+    failed = f" Failed runs left out: {len(results.failures)}." if len(results.failures) else ""
+    figure.suptitle(f"Line: mean over seeds. Band: {BANDS[band]}. Seeds: {seed_counts}.{failed}", fontsize="medium")
     return figure
 
 
 def save(figure: Figure, path: Path, dpi: int = 150) -> None:
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # many publishers refuse the default, Type 3
-        figure.savefig(path, dpi=dpi)
+    with replacing(path) as draft, matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+        figure.savefig(draft, dpi=dpi)

@@ -11,21 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from mask_tools.errors import InputError
-from mask_tools.studies.commands import dashed, given_flags, without
-from mask_tools.studies.names import file_name
-from mask_tools.studies.scripts import INSTALLED, Outline, find_script, outline
+from mask_tools.studies.commands import SET_BY_RUNNER, Flags, dashed, given_flags, without
+from mask_tools.studies.names import digest, file_name
+from mask_tools.studies.scripts import INSTALLED, Outline, imported_code, outline
 
-GRID_KEYS: dict[str, Any] = {
-    "tasks": list | dict,
-    "strategies": dict,
-    "flags": str,
-    "old_defaults": str,
-    "solved": int | float,
-    "window": int,
-}
-RESERVED = ("seed", "run_dir", "exp_name", "resume", "track")
+REQUIRED_KEYS = {"tasks": list | dict, "strategies": dict}
+OPTIONAL_KEYS = {"flags": str, "old_defaults": str, "solved": int | float, "window": int}
+REMOVED_FLAGS = {"stop_on_illegal", "clip_outliers", "enlarge_obs", "bias_std"}
 WINDOW = 10
 Key = tuple[str, str, str]  # task, strategy and seed
+Row = dict[str, Any]  # of runs.csv
 
 
 @dataclass(frozen=True)
@@ -39,9 +34,9 @@ class Trial:
     command: str  # the script and its flags, less those that the runner adds
     solved: float | None  # the mean return that counts as solved
     window: int  # episodes in that mean, and in the final figures
-    old_command: str | None = None  # without `old_defaults`: what made this same run before the defaults changed
     path: str = ""  # where the script was found
     source: bytes = field(default=b"", repr=False)  # the script as it was when the study was read
+    modules: dict[str, str] = field(default_factory=dict, repr=False, hash=False)  # digests of what it imported then
 
     @property
     def key(self) -> Key:
@@ -54,7 +49,6 @@ class Trial:
 
     @property
     def words(self) -> list[str]:
-        """Those after the script."""
         return shlex.split(self.command)[1:]
 
     @property
@@ -63,66 +57,68 @@ class Trial:
 
     @property
     def fingerprint(self) -> str:
-        return self.script.fingerprint(self.words)
+        """Equal for two runs that may share a cell of a table."""
+        return digest([self.script.code, sorted(self.script.flags(self.words).items()), *sorted(self.modules.items())])
+
+    def changed_flags(self, was: Flags) -> list[str]:
+        now = self.script.flags(self.words)
+        names = [name for name in was | now if was.get(name) != now.get(name)]
+        return [f"{dashed(x)} was {was.get(x, 'not given')}, and is {now.get(x, 'not given')}" for x in names]
+
+    def changes_since(self, command: str, fingerprint: str) -> list[str]:
+        if fingerprint == self.fingerprint:
+            return []
+        reasons = self.changed_flags(self.script.flags(shlex.split(command)[1:]))
+        return reasons or [f"{self.path}, or a module that it imports, is not the one that they ran"]
 
 
-def check_keys(table: Any, kinds: dict[str, Any], required: set[str]) -> None:
-    if not isinstance(table, dict) or not required <= table.keys() <= kinds.keys():
-        raise InputError(f"expected the keys {sorted(required)} and no others than {list(kinds)}, found {list(table)}")
+def check_keys(table: Any, required: dict[str, Any], optional: dict[str, Any]) -> None:
+    kinds = required | optional
+    if not isinstance(table, dict) or not required.keys() <= table.keys() <= kinds.keys():
+        raise InputError(f"expected the keys {list(required)} and no others than {list(kinds)}, found {list(table)}")
     for key, value in table.items():
         if not isinstance(value, kinds[key]) or (key in required and not value):
             raise InputError(f"`{key}` is empty or of the wrong type: {value!r}")
 
 
-def read_script(strategy: str, name: str, study_folder: Path) -> tuple[Path, bytes]:
-    path = find_script(name, study_folder)
+def command_of(grid: dict[str, Any], strategy: str, task_text: str) -> list[str]:
+    """The strategy's flags win over the grid's, and both win over the old defaults."""
+    script, *own = shlex.split(str(grid["strategies"][strategy]).replace("$task", task_text)) or [""]
+    shared = shlex.split(grid.get("flags", "").replace("$task", task_text))
+    with suppress(KeyError, ValueError, TypeError):
+        kept, replaced = (set(json.loads(given_flags(words)["env_kwargs"])) for words in (own, shared))
+        if lost := replaced - kept:
+            print(f"note: `{strategy}` replaces the grid's --env-kwargs, and so lacks {sorted(lost)}", file=sys.stderr)
+    words = own + without(shared, given_flags(own))
+    return [script, *without(shlex.split(grid.get("old_defaults", "")), given_flags(words)), *words]
+
+
+def expand(study: Path, grid: dict[str, Any], strategy: str, task: str, task_text: str) -> Trial:
+    name, *words = command_of(grid, strategy, task_text)
+    path = next((folder / name for folder in (Path(), study.parent, INSTALLED) if (folder / name).is_file()), None)
     if path is None:
         places = f"from the current folder, the study's folder or {INSTALLED}"
         raise InputError(f"`{strategy}` must begin with a script's path {places}, not {name!r}")
     source = path.read_bytes()
     try:
-        takes = outline(source).takes
+        takes, modules = outline(source).takes, imported_code(path, words)
     except SyntaxError as error:
-        raise InputError(f"`{strategy}`: {path} is not valid Python: {error}") from None
+        raise InputError(f"`{strategy}`: {path}, or a module that it imports, is not valid Python: {error}") from None
     if "seed" not in takes or not takes & {"run_dir", "exp_name"}:
         raise InputError(f"`{strategy}`: {path} must take --seed, and --run-dir or --exp-name")
-    return path, source
+    if taken := given_flags(words).keys() & SET_BY_RUNNER:
+        raise InputError(f"`{strategy}` has {dashed(min(taken))}, which the runner sets")
+    if removed := given_flags(words).keys() & REMOVED_FLAGS - takes:
+        flags = ", ".join(map(dashed, sorted(removed)))
+        raise InputError(f"`{strategy}` sets {flags}, which {name} no longer has: delete that from the study's file")
+    command = shlex.join([name, *words])
+    solved, window = grid.get("solved"), grid.get("window", WINDOW)
+    return Trial(study.stem, task.strip(), strategy.strip(), 0, command, solved, window, str(path), source, modules)
 
 
-def note_lost_keywords(strategy: str, own: list[str], shared: list[str]) -> None:
-    with suppress(KeyError, ValueError, TypeError):
-        kept, replaced = (set(json.loads(given_flags(words)["env_kwargs"])) for words in (own, shared))
-        if lost := replaced - kept:
-            print(f"note: `{strategy}` replaces the grid's --env-kwargs, and so lacks {sorted(lost)}", file=sys.stderr)
-
-
-def expand(path: Path, grid: dict[str, Any], strategy: str, task: str, text: str) -> Trial:
-    """The strategy's flags win over the grid's, and both win over the old defaults."""
-    script, *own = shlex.split(str(grid["strategies"][strategy]).replace("$task", text)) or [""]
-    shared = shlex.split(grid.get("flags", "").replace("$task", text))
-    words = own + without(shared, given_flags(own))
-    note_lost_keywords(strategy, own, shared)
-    if taken := [name for name in given_flags(words) if name in RESERVED]:
-        raise InputError(f"`{strategy}` has {dashed(taken[0])}, which the runner sets")
-    old_defaults = without(shlex.split(grid.get("old_defaults", "")), given_flags(words))
-    found, source = read_script(strategy, script, path.parent)
-    return Trial(
-        study=path.stem,
-        task=task,
-        strategy=strategy,
-        seed=0,
-        command=shlex.join([script, *old_defaults, *words]),
-        solved=grid.get("solved"),
-        window=grid.get("window", WINDOW),
-        old_command=shlex.join([script, *words]),
-        path=str(found),
-        source=source,
-    )
-
-
-def cells_of(path: Path, grid: dict[str, Any]) -> list[Trial]:
+def cells_of(study: Path, grid: dict[str, Any]) -> list[Trial]:
     """A trial for each strategy and task, still without its seed."""
-    check_keys(grid, GRID_KEYS, {"tasks", "strategies"})
+    check_keys(grid, REQUIRED_KEYS, OPTIONAL_KEYS)
     tasks = grid["tasks"] if isinstance(grid["tasks"], dict) else {task: task for task in grid["tasks"]}
     if grid.get("window", WINDOW) < 1:
         raise InputError(f"`window` is a number of episodes, not {grid['window']}")
@@ -131,7 +127,7 @@ def cells_of(path: Path, grid: dict[str, Any]) -> list[Trial]:
             raise InputError(f"`{name}` needs a name and a text, not {value}. A name with a dot in it needs quotes")
     cells = []
     for strategy in grid["strategies"]:
-        row = [expand(path, grid, strategy, str(task), str(text)) for task, text in tasks.items()]
+        row = [expand(study, grid, strategy, str(task), str(text)) for task, text in tasks.items()]
         if len(row) > 1 and len({trial.command for trial in row}) == 1:
             advice = "put $task in it, or in one of `flags` that it does not set itself"
             raise InputError(f"`{strategy}` would run the same on every task: {advice}")
@@ -146,7 +142,7 @@ def read_study(name: str | Path) -> list[Trial]:
         raise InputError(f"no study {name}: give the path of a .toml file")
     try:
         study = tomllib.loads(path.read_text("utf-8-sig"))  # some editors write a byte-order mark
-        check_keys(study, {"seeds": list, "grid": list}, {"seeds", "grid"})
+        check_keys(study, {"seeds": list, "grid": list}, {})
         if not all(type(seed) is int for seed in study["seeds"]):
             raise InputError(f"`seeds` takes whole numbers, not {study['seeds']}")
         cells = [cell for grid in study["grid"] for cell in cells_of(path, grid)]

@@ -1,7 +1,7 @@
-"""95% intervals that hold with as few as three seeds. `python -m benchmark.coverage` checks them by simulation.
+"""95% intervals over seeds. `python -m benchmark.coverage` checks them by simulation.
 
 The measures across tasks are those of Agarwal et al. (2021, arXiv 2108.13264). Their percentile bootstrap is too
-narrow with so few seeds, so the intervals are not theirs.
+narrow with few seeds, so the intervals are not theirs.
 """
 
 import math
@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, stats
 
-LEVEL = 0.95
-QUANTILE = (1 + LEVEL) / 2
+# If a third of all runs fail to learn, three seeds show no failure 30% of the time, and their interval is far too
+# narrow. So a report gives no interval and no verdict from fewer than this.
+FEWEST_SEEDS = 5
 
 
 class Estimate(NamedTuple):
@@ -24,43 +25,27 @@ class Estimate(NamedTuple):
 
 def half_width(values: np.ndarray) -> np.ndarray:
     """Of Student's interval for the mean over the first axis."""
-    seeds = len(values)
-    if seeds < 2:
-        return np.full(values.shape[1:], np.nan)
-    return stats.t.ppf(QUANTILE, seeds - 1) * values.std(0, ddof=1) / math.sqrt(seeds)
+    return stats.t.ppf(0.975, len(values) - 1) * values.std(0, ddof=1) / math.sqrt(len(values))
 
 
 def mean(values: np.ndarray) -> Estimate:
-    centre = float(values.mean())
-    if np.ptp(values) == 0:
-        return Estimate(centre)
-    half = float(half_width(values))
-    return Estimate(centre, centre - half, centre + half)
-
-
-def welch_freedom(variances: np.ndarray, seeds: np.ndarray) -> float:
-    """The degrees of freedom of a sum of variances, each estimated from its number of seeds."""
-    return float(variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum())
+    half = half_width(values) if np.ptp(values) else math.nan
+    return Estimate(values.mean(), values.mean() - half, values.mean() + half)
 
 
 def difference(x: np.ndarray, y: np.ndarray) -> Estimate:
     """Of the means, with Welch's interval, which lets the two spreads differ."""
-    centre = float(x.mean() - y.mean())
-    seeds = np.array([len(x), len(y)])
-    if seeds.min() < 2 or np.ptp(x) == np.ptp(y) == 0:
-        return Estimate(centre)
-    variances = np.array([x.var(ddof=1), y.var(ddof=1)]) / seeds
-    half = stats.t.ppf(QUANTILE, welch_freedom(variances, seeds)) * math.sqrt(variances.sum())
-    return Estimate(centre, centre - half, centre + half)
+    if min(len(x), len(y)) < 2 or np.ptp(x) == np.ptp(y) == 0:
+        return Estimate(x.mean() - y.mean())
+    welch = stats.ttest_ind(x - x[0], y - y[0], equal_var=False)  # uncentred, equal seeds make SciPy warn
+    return Estimate(x.mean() - y.mean(), *(end + x[0] - y[0] for end in welch.confidence_interval()))
 
 
 def means_differ(x: np.ndarray, y: np.ndarray) -> bool:
-    """Two values that no seed departs from have no interval. They differ if chance would rarely sort the seeds so."""
-    estimate = difference(x, y)
-    if math.isnan(estimate.low):
-        chance = 2 / math.comb(len(x) + len(y), len(x))
-        return min(len(x), len(y)) > 1 and x[0] != y[0] and chance < 1 - LEVEL
-    return not estimate.low <= 0 <= estimate.high
+    """Two values that no seed departs from have no interval, and differ if they are unequal."""
+    lead = difference(x, y)
+    differ = x[0] != y[0] if math.isnan(lead.low) else not lead.low <= 0 <= lead.high
+    return differ and min(len(x), len(y)) >= FEWEST_SEEDS
 
 
 def pooled_iqm(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -73,21 +58,14 @@ def pooled_iqm(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
 def interquartile_mean(tasks: list[np.ndarray]) -> Estimate:
     """The mean of the middle half of all runs. The bootstrap within tasks gives only the error of a t interval."""
     centre = float(pooled_iqm(*tasks))
-    seeds = np.array([len(scores) for scores in tasks])
-    if seeds.min() < 2:
+    seeds = min(map(len, tasks))  # the middle half may hold the seeds of only one task
+    if seeds < 2:
         return Estimate(centre)
-    rng = np.random.default_rng(0)
-    batches = [pooled_iqm(*(rng.choice(scores, (200, len(scores))) for scores in tasks)) for _ in range(10)]
-    resampled = np.concatenate(batches)
-    if np.ptp(resampled) == 0:
+    bootstrap = stats.bootstrap(tasks, pooled_iqm, n_resamples=2000, batch=200, method="percentile", rng=0)
+    if np.ptp(bootstrap.bootstrap_distribution) == 0:
         return Estimate(centre)
-    error = resampled.std() * math.sqrt(seeds.min() / (seeds.min() - 1))  # a resample varies less than a sample
-    # Only what moves within the middle half counts, and that may be the seeds of one task.
-    middle = np.quantile(np.concatenate(tasks), [0.25, 0.75])
-    variances = np.array([scores.clip(*middle).var(ddof=1) for scores in tasks]) / seeds
-    freedom = welch_freedom(variances, seeds) if variances.any() else seeds.min() - 1
-    half = stats.t.ppf(QUANTILE, freedom) * error
-    return Estimate(centre, centre - half, centre + half)
+    error = bootstrap.standard_error * math.sqrt(seeds / (seeds - 1))  # a resample varies less than a sample
+    return Estimate(centre, *stats.t.interval(0.95, seeds - 1, centre, error))
 
 
 def probability_higher(xs: list[np.ndarray], ys: list[np.ndarray]) -> Estimate:
@@ -101,11 +79,10 @@ def probability_higher(xs: list[np.ndarray], ys: list[np.ndarray]) -> Estimate:
     wins = np.array([stats.mannwhitneyu(x, y, method="asymptotic").statistic for x, y in zip(xs, ys)])
     centre = float((wins / pairs).mean())
     correction = 0.5 / pairs.min() / len(pairs)
-    z = stats.norm.ppf(QUANTILE)
 
     def excess(p: float) -> float:
         variances = p * (1 - p) * (1 + (seeds - 1) * ((1 - p) / (2 - p) + p / (1 + p))) / pairs
-        return abs(centre - p) - correction - z * math.sqrt(variances.sum()) / len(pairs)
+        return abs(centre - p) - correction - stats.norm.ppf(0.975) * math.sqrt(variances.sum()) / len(pairs)
 
     low = optimize.brentq(excess, 0, centre) if excess(0) > 0 else 0.0
     high = optimize.brentq(excess, centre, 1) if excess(1) > 0 else 1.0

@@ -1,8 +1,9 @@
-"""Starts one run of a study in its folder, and tells how it ended."""
+"""One run of a study in its folder: starts it, and tells how it ended and whether its code has changed since."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,14 +13,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mask_tools.errors import InputError
-from mask_tools.runs.origin import keep_script, record_origin
-from mask_tools.studies.changes import changes_in_folder
-from mask_tools.studies.grid import Trial, file_name
-from mask_tools.studies.names import wandb_name
-from mask_tools.studies.scripts import digest, outline
+from mask_tools.files import replacing
+from mask_tools.runs.origin import keep_script, record_origin, script_copies
+from mask_tools.studies.grid import Trial
+from mask_tools.studies.names import SET_ASIDE, digest, file_name, wandb_name
+from mask_tools.studies.scripts import imported_code, outline
 
 ATTEND = Path(__file__).with_name("attend.py")
-SET_ASIDE = "set-aside-"
 
 
 @dataclass
@@ -30,14 +30,13 @@ class Launch:
 
     @property
     def exp_name(self) -> str:
-        """A script with no --run-dir writes to runs/ENV__EXP-NAME__SEED__TIME, and is found there by this name."""
+        """A script with no --run-dir, such as CleanRL's, writes to runs/ENV__EXP-NAME__..., and is found by this."""
         if "run_dir" in self.trial.script.takes:
             return self.trial.strategy
         return f"{file_name(self.trial.strategy)}-{digest(self.folder.resolve().as_posix())}"
 
     @property
     def words(self) -> list[str]:
-        """A full script always gets --resume, which starts afresh when there is no checkpoint yet."""
         script = self.trial.script
         words = [self.trial.path, *self.trial.words, "--seed", str(self.trial.seed)]
         if "exp_name" in script.takes:
@@ -45,42 +44,51 @@ class Launch:
         if "run_dir" in script.takes:
             words += ["--run-dir", str(self.folder)]
         if script.is_full:
-            words.append("--resume")
+            words.append("--resume")  # which starts afresh when there is no checkpoint yet
         return [*words, "--track"] if self.track else words
 
     @property
     def variables(self) -> dict[str, str]:
-        if not self.track:
-            return {}
         names = {"RUN_GROUP": self.trial.strategy, "JOB_TYPE": self.trial.task, "TAGS": self.trial.study}
-        return {f"WANDB_{key}": wandb_name(name) for key, name in names.items()}
+        return {f"WANDB_{key}": wandb_name(name) for key, name in names.items() if self.track}
 
-    @property
-    def log(self) -> Path:
-        return self.folder / "log.txt"
+    def read(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_text("utf-8", "replace") if path.exists() else ""
 
-    @property
-    def exit_code(self) -> str:
-        """Of a script that is not a full one, and empty until it has ended."""
-        path = self.folder / "exit_code.txt"
-        return path.read_text() if path.exists() else ""
+    def write(self, name: str, text: str) -> None:
+        with replacing(self.folder / name) as draft:
+            draft.write_text(text, "utf-8")
 
     def finished(self) -> bool:
-        return self.exit_code == "0" or (not self.exit_code and (self.folder / "result.json").exists())
+        exit_code = self.read("exit_code.txt")  # a full script leaves result.json instead
+        return exit_code == "0" if exit_code else (self.folder / "result.json").exists()
 
     def has_work(self) -> bool:
         """Whether the folder holds something that the study would use, and not start again."""
         return self.finished() or (self.trial.script.is_full and (self.folder / "checkpoint.pt").exists())
 
+    def changes(self) -> list[str]:
+        """How the run in the folder differs from the one that the study would start today."""
+        trial = self.trial
+        copies = script_copies(self.folder)  # there are several if someone resumed the run by hand
+        reasons = [] if copies else [f"they kept no copy of their script, so it may not be today's {trial.path}"]
+        for copy in copies:
+            script = outline(copy.read_bytes())
+            if script.code != trial.script.code:
+                reasons.append(f"the code of {trial.path} is not that of the {copy.name} in their folders")
+            reasons += trial.changed_flags(script.flags(shlex.split(self.read("command.txt"))[1:]))
+        modules = json.loads(self.read("modules.json") or "{}")
+        edited = sorted({name for name, _ in modules.items() ^ trial.modules.items()})
+        return reasons or [f"the module {name} is not the one that they imported" for name in edited[:3]]
+
     def failure(self) -> str:
         """The line of the log that is likeliest to name the cause."""
-        if not self.log.exists():
-            return "never started"
-        if self.exit_code.startswith("-"):
-            return f"killed by signal {self.exit_code[1:]} (see {self.log})"
-        lines = [line.strip("│ ") for line in self.log.read_text("utf-8", "replace").splitlines()[-20:]]
+        lines = [line.strip("│ ") for line in self.read("log.txt").splitlines()[-20:]]
         errors = [line for line in lines if re.search(r"(?i)(error|unrecognized \w+):|error parsing", line)]
-        return f"{(errors or lines or ['no output'])[-1]} (see {self.log})"
+        if (exit_code := self.read("exit_code.txt")).startswith("-"):
+            errors = [f"killed by signal {exit_code[1:]}"]
+        return f"{(errors or lines or ['no output'])[-1]} (see {self.folder / 'log.txt'})"
 
     def gather(self) -> None:
         """Moves in what a script with no --run-dir wrote."""
@@ -93,7 +101,7 @@ class Launch:
     def locked_log(self) -> BinaryIO:
         """The script inherits the file, so the lock lasts as long as it does, even if we are killed."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        log = self.log.open("ab")
+        log = (self.folder / "log.txt").open("ab")
         if sys.platform != "win32":
             import fcntl
 
@@ -112,31 +120,16 @@ class Launch:
                 self.gather()
             self.folder.rename(self.folder.with_name(f"{self.folder.name}.{SET_ASIDE}{time.time_ns()}"))
 
-    def write_wandb_config(self) -> dict[str, str]:
-        """Returns the variable that makes wandb add these keys to the script's own."""
-        trial = self.trial
-        config = {"study": wandb_name(trial.study), "task": wandb_name(trial.task), "strategy": trial.strategy}
-        config["fingerprint"] = trial.fingerprint
-        path = self.folder / "wandb-config.yaml"
-        path.write_text(json.dumps({key: {"value": value} for key, value in config.items()}))  # JSON is YAML too
-        return {"WANDB_SWEEP_PARAM_PATH": str(path.resolve())}  # WANDB_CONFIG_PATHS makes wandb.init fail
-
-    def check_script(self) -> None:
-        try:
-            unchanged = outline(Path(self.trial.path).read_bytes()) == self.trial.script
-        except SyntaxError:
-            unchanged = False
-        if not unchanged:
-            raise InputError(f"{self.trial.path} was edited while the study was running")
-
     def start(self, **options: Any) -> subprocess.Popen:
-        """Raises InputError if the script is not the study's any more, or if the folder is in use."""
-        trial = self.trial
-        self.check_script()
-        if not trial.script.is_full or changes_in_folder(trial, self.folder):  # that attempt cannot go on
+        """Raises InputError if the code is not the study's any more, or if the folder is in use."""
+        trial, path = self.trial, Path(self.trial.path)
+        if outline(path.read_bytes()) != trial.script or imported_code(path, trial.words) != trial.modules:
+            raise InputError(f"{path}, or a module that it imports, was edited while the study was running")
+        if not trial.script.is_full or self.changes():  # an earlier attempt cannot go on
             self.set_aside()
         with self.locked_log() as log:
-            (self.folder / "command.txt").write_text(trial.command, "utf-8")
+            self.write("command.txt", trial.command)
+            self.write("modules.json", json.dumps(trial.modules))
             words = self.words
             if trial.script.is_full:  # which records the rest itself
                 keep_script(self.folder, trial.source)
@@ -144,6 +137,9 @@ class Launch:
                 record_origin(self.folder, trial.path, words)
                 words = [str(ATTEND), str(self.folder / "exit_code.txt"), *words]
             variables = os.environ | self.variables | {"PYTHONUNBUFFERED": "1"}
-            if self.track:
-                variables |= self.write_wandb_config()
+            if self.track:  # wandb adds this file's keys to the run's config. WANDB_CONFIG_PATHS makes its init fail
+                config = {"study": wandb_name(trial.study), "task": wandb_name(trial.task)}
+                config |= {"strategy": trial.strategy, "fingerprint": trial.fingerprint}
+                self.write("wandb-config.yaml", json.dumps({key: {"value": value} for key, value in config.items()}))
+                variables["WANDB_SWEEP_PARAM_PATH"] = str(self.folder.resolve() / "wandb-config.yaml")
             return subprocess.Popen([sys.executable, *words], stdout=log, stderr=log, env=variables, **options)

@@ -3,27 +3,27 @@
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
+from mask_tools.files import replacing
 from mask_tools.studies.intervals import Estimate
 from mask_tools.studies.sheets import write_sheet
 
 # An underscore within a word means nothing in Markdown.
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
-LATEX_SPECIALS = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"{{{character}}}" for character in "[*`"}  # these would be read as part of \\, or of a ligature
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
-)
 
 
 class Table(NamedTuple):
     caption: str
     rows: list[list[str]]  # as people read it, with the heading first
     data: pd.DataFrame  # as programs read it: a number in each cell
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """The heading is its first row, so that it is escaped like the others."""
+        return pd.DataFrame(self.rows).map(lambda text: " ".join(text.split()))
 
 
 def rounded(value: float, decimals: int) -> str:
@@ -46,12 +46,8 @@ def plus_minus(estimate: Estimate, percent: bool = False) -> str:
     return f"{rounded(estimate.value * scale, decimals)} ± {rounded(half * scale, decimals)}{unit}"
 
 
-def one_line(text: Any) -> str:
-    return " ".join(str(text).split())
-
-
 def markdown_text(text: str) -> str:
-    return MARKDOWN_SPECIALS.sub(r"\\\g<0>", one_line(text))
+    return MARKDOWN_SPECIALS.sub(r"\\\g<0>", text)
 
 
 def markdown_rows(rows: list[list[str]]) -> str:
@@ -61,28 +57,24 @@ def markdown_rows(rows: list[list[str]]) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    return markdown_rows([list(map(markdown_text, row)) for row in table.rows])
-
-
-def latex_text(text: str) -> str:
-    text = one_line(text).translate(LATEX_SPECIALS)
-    text = re.sub(r"(?<![\w-])-(?=\d)", "$-$", text)
-    return re.sub("-(?=-)", "-{}", text)  # or a flag's two hyphens would become a dash
-
-
-def as_latex(table: Table) -> str:
-    heading, *body = [" & ".join(map(latex_text, row)) + r" \\" for row in table.rows]
-    opening = [r"% Needs \usepackage{booktabs}.", f"% {latex_text(table.caption)}"]
-    columns = "l" * len(table.rows[0])
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule", *body, r"\bottomrule"]
-    return "\n".join([*opening, *lines, "\\end{tabular}\n"])
+    return table.frame.map(markdown_text).to_markdown(index=False, headers="firstrow", disable_numparse=True) + "\n"
 
 
 def with_caption(table: Table) -> str:
     return f"{as_markdown(table)}\n{markdown_text(table.caption)}\n"
 
 
+def as_latex(table: Table) -> str:
+    style = table.frame[1:].set_axis(table.frame.iloc[0].tolist(), axis=1).style.hide()
+    latex = style.format(escape="latex").format_index(escape="latex", axis=1).to_latex(hrules=True)
+    # pandas leaves these, which LaTeX would print as other signs, join into a dash, or read as an option of \\.
+    latex = re.sub(r"[\[*`]|-(?=-)", r"{\g<0>}", re.sub(r"[<>|]|(?<![\w-])-(?=\d)", r"$\g<0>$", latex))
+    caption = " ".join(table.caption.split())
+    return f"% Needs \\usepackage{{booktabs}}.\n% {caption}\n" + latex.replace("±", r"$\pm$")
+
+
 def write_table(table: Table, folder: Path, name: str) -> None:
-    (folder / f"{name}.md").write_text(with_caption(table), "utf-8")
-    (folder / f"{name}.tex").write_text(as_latex(table), "utf-8")
+    for suffix, text in {"md": with_caption(table), "tex": as_latex(table)}.items():
+        with replacing(folder / f"{name}.{suffix}") as draft:
+            draft.write_text(text, "utf-8")
     write_sheet(folder / f"{name}.csv", table.data)

@@ -3,6 +3,8 @@
 import hashlib
 import re
 
+SET_ASIDE = "set-aside-"  # in the name of a folder that holds replaced runs
+
 
 def digest(value: object) -> str:
     return "v" + hashlib.sha256(ascii(value).encode()).hexdigest()[:9]  # with a letter, no spreadsheet sees a number

@@ -3,16 +3,14 @@
 import math
 import time
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from mask_tools.runs.origin import script_copies
 from mask_tools.studies.events import read_events
-from mask_tools.studies.grid import Key, Trial
-from mask_tools.studies.scripts import UNKNOWN
+from mask_tools.studies.grid import Key, Row, Trial
+from mask_tools.studies.names import SET_ASIDE
 from mask_tools.studies.sheets import read_sheet, write_sheet
-from mask_tools.studies.summary import Row, summarise
+from mask_tools.studies.summary import summarise
 
 KEY = ["task", "strategy", "seed"]
 # Each file, with the columns that it always has. runs.csv is written last, since it marks a run as recorded.
@@ -26,7 +24,7 @@ FILES = {
 def read_records(folder: Path, name: str) -> pd.DataFrame:
     if not (folder / name).exists():
         return pd.DataFrame(columns=FILES[name])
-    return read_sheet(folder / name, FILES[name], ["seed", "steps", "percent", "return"]).astype({"seed": int})
+    return read_sheet(folder / name, FILES[name]).astype({"seed": int}).drop_duplicates()
 
 
 def keys_of(table: pd.DataFrame) -> list[Key]:
@@ -58,9 +56,8 @@ class Records:
 
     def add(self, trial: Trial, run_folder: Path) -> Row:
         row, curves = summarise(run_folder, read_events(run_folder), trial.window, trial.solved)
-        key: dict[str, Any] = dict(zip(KEY, [trial.task, trial.strategy, trial.seed]))
-        fingerprint = trial.fingerprint if script_copies(run_folder) else UNKNOWN
-        row = key | row | {"fingerprint": fingerprint, "command": trial.command}
+        key = {"task": trial.task, "strategy": trial.strategy, "seed": trial.seed}
+        row = key | row | {"fingerprint": trial.fingerprint, "command": trial.command}
         self.new[trial.key] = {"runs.csv": pd.DataFrame([row]), "curves.csv": curves.assign(**key)}
         return row
 
@@ -76,27 +73,23 @@ class Records:
             added = {key: tables[name] for key, tables in self.new.items() if name in tables}
             replaced = self.new if name == "failures.csv" else added  # so a failure never costs a stored result
             old = read_records(self.folder, name)
-            kept = old.loc[[key not in replaced for key in keys_of(old)]]
-            self.write(name, stacked([kept, *added.values()]))
+            table = stacked([old.loc[[key not in replaced for key in keys_of(old)]], *added.values()])
+            places = pd.Series([self.order.get(key, len(self.order)) for key in keys_of(table)])
+            columns = sorted(table.columns, key=lambda column: (column not in KEY, column == "command"))
+            if name == "failures.csv" and table.empty:
+                (self.folder / name).unlink(missing_ok=True)
+            else:
+                write_sheet(self.folder / name, table.iloc[places.argsort(kind="stable")][columns])
         self.new = {}
-
-    def write(self, name: str, table: pd.DataFrame) -> None:
-        if name == "failures.csv" and table.empty:
-            (self.folder / name).unlink(missing_ok=True)
-            return
-        places = pd.Series([self.order.get(key, len(self.order)) for key in keys_of(table)])
-        first = [column for column in FILES[name] if column != "return"]
-        columns = first + sorted(table.columns.drop(first), key=lambda column: column == "command")
-        write_sheet(self.folder / name, table.iloc[places.argsort(kind="stable")][columns])
 
     def set_aside(self, keys: set[Key]) -> None:
         """Moves those runs' rows into a folder of their own, which a report can still be made of."""
         if not keys & self.rows().keys():
             return
-        target = self.folder / f"set-aside-{time.time_ns()}"
+        target = self.folder / f"{SET_ASIDE}{time.time_ns()}"
         target.mkdir()
         tables = {name: read_records(self.folder, name) for name in ("runs.csv", "curves.csv")}
-        for name, table in tables.items():
+        for name, table in tables.items():  # both copies are whole before anything is taken away
             write_sheet(target / name, table.loc[[key in keys for key in keys_of(table)]])
         for name, table in tables.items():
-            self.write(name, table.loc[[key not in keys for key in keys_of(table)]])
+            write_sheet(self.folder / name, table.loc[[key not in keys for key in keys_of(table)]])

@@ -2,20 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mask_tools.errors import InputError
 from mask_tools.studies.events import SECONDS, STEP, VALUE, Logged
+from mask_tools.studies.grid import Row
 from mask_tools.studies.sheets import read_sheet
 
 POINTS = 50
 RETURN_TAG = "charts/episodic_return"
 NEEDED_TAGS = [RETURN_TAG, "charts/SPS", "eval/"]
-SHORT_NAMES = {"losses/approx_kl": "approx_kl"}  # as stored results have it
-Row = dict[str, Any]
+SHORT_NAMES = {"losses/approx_kl": "approx_kl"}  # the columns of curves.csv that are not named as their tags
 
 
 def read_result(folder: Path, logged: Logged) -> Row:
@@ -40,7 +39,7 @@ def read_episodes(folder: Path, logged: Logged, total: int) -> pd.DataFrame:
     if not path.exists():  # a minimal script logs each episode as an event
         returns = logged.tags.get(RETURN_TAG, np.zeros((0, 3)))
         return pd.DataFrame({"step": returns[:, STEP], "return": returns[:, VALUE]})
-    episodes = read_sheet(path, ["step", "return"], numbers=["step", "return", "unpenalised_return"])
+    episodes = read_sheet(path, ["step", "return"])
     steps = episodes["step"]
     wrong = ~steps.between(0, total) | (steps % 1 != 0) | episodes["return"].isna()
     if wrong.any():
@@ -79,13 +78,12 @@ def curves_of(episodes: pd.DataFrame, logged: Logged, total: int) -> pd.DataFram
 
 
 def evaluation_of(result: Row) -> Row:
-    row = {
-        name.removesuffix("_mean"): x for name, x in result.items() if name.startswith("eval_") and "std" not in name
-    }
-    for name in ("eval_", "eval_unmasked_"):
-        if f"{name}unpenalised_return" in row:
-            row[f"{name}return"] = row.pop(f"{name}unpenalised_return")
-    return {name: np.nan if value is None else value for name, value in row.items()}
+    """A mean is None in result.json where episodes were cut, and NaN here."""
+    names = [name for name in result if name.startswith("eval_") and not name.endswith("_std")]
+    row = {name.removesuffix("_mean"): np.nan if result[name] is None else result[name] for name in names}
+    for name in [name for name in row if name.endswith("_unpenalised_return")]:
+        row[name.replace("_unpenalised", "")] = row.pop(name)
+    return row
 
 
 def summarise(folder: Path, logged: Logged, window: int, solved: float | None) -> tuple[Row, pd.DataFrame]:

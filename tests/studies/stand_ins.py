@@ -26,7 +26,7 @@ if "--fragile" in sys.argv and os.path.exists("broken"):
 (folder / "episodes.csv").write_text("step,return,length\\n10,3,10\\n")
 (folder / "result.json").write_text(json.dumps({"global_step": 20, "sps": 1}))
 """
-# Like a released minimal script, it has no --run-dir. It "logs" by copying events that the test has written.
+# Like a script of CleanRL, it has no --run-dir. It "logs" by copying events that the test has written.
 MINIMAL = """
 import argparse, os, pathlib, shutil, sys, time
 parser = argparse.ArgumentParser()

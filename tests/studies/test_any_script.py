@@ -22,7 +22,7 @@ WITH_RUN_DIR = MINIMAL.replace("args = ", 'parser.add_argument("--run-dir")\narg
 ARGS = study.Args("s.toml", jobs=1)
 
 
-@pytest.fixture(params=[MINIMAL, WITH_RUN_DIR], ids=["released", "with --run-dir"])
+@pytest.fixture(params=[MINIMAL, WITH_RUN_DIR], ids=["without --run-dir", "with --run-dir"])
 def mine(request, here):
     minimal_run(here / "template", [1, 2, 6])
     (here / "mine.py").write_text(request.param)
@@ -47,7 +47,7 @@ def test_its_exit_code_and_events_are_its_result(mine, here):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
-@pytest.mark.parametrize("mine", [MINIMAL], ids=["released"], indirect=True)
+@pytest.mark.parametrize("mine", [MINIMAL], ids=["without --run-dir"], indirect=True)
 @pytest.mark.parametrize(("signum", "seeds"), [(signal.SIGKILL, "123"), (signal.SIGTERM, "1223")])
 def test_a_killed_study_loses_no_finished_run_and_restarts_an_unfinished_one(signum, seeds, mine, here):
     (here / "hold-2").touch()

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from stand_ins import FULL, starts, write_events
+from scripts import ROOT
+from stand_ins import FULL, full_run, starts
 
 from mask_tools import study
 from mask_tools.errors import InputError
-from mask_tools.runs.formats import FLAGS_OF_OLD_RUNS
 from mask_tools.studies.grid import read_study
 from mask_tools.studies.launch import Launch
 from mask_tools.studies.results import read_results
+from mask_tools.studies.scripts import imported_code
 
 RUN = Path("runs/s/a/ppo/1")
 
@@ -29,12 +30,6 @@ def run(**args):
 def edit(old, new):
     assert old in FULL
     Path("script.py").write_text(FULL.replace(old, new))
-
-
-def stored_by_a_release(command):
-    """Only its row is left, which has no fingerprint."""
-    Path("runs/s").mkdir(parents=True)
-    Path("runs/s/runs.csv").write_text(f"task,strategy,seed,steps,window,return,command\na,ppo,1,20,10,3,{command}\n")
 
 
 def test_a_strategys_flags_win_over_the_grids_in_any_spelling(here):
@@ -80,7 +75,7 @@ def test_changes_are_found_from_the_folder_alone_and_from_the_row_alone(args, he
         run(**args)
     write_study("--lr 1")
     edit("10,3,10", "10,4,10")
-    with pytest.raises(InputError, match=r"code of script\.py is not that of|script\.py has been edited"):
+    with pytest.raises(InputError, match=r"code of script\.py is not that of|is not the one that they ran"):
         run(**args)
     assert len(starts(here)) == 1
 
@@ -137,40 +132,63 @@ def test_a_script_that_is_edited_while_the_study_runs_is_not_started(here):
         Launch(trial, RUN).start()
 
 
-def test_of_old_runs_only_those_where_the_grid_overruled_the_strategy_are_affected(here):
-    stored_by_a_release("script.py --lr 1 --gamma 0.5 --lr 2")
-    write_study("--gamma 0.5 --lr 2", "--lr 2")
+@pytest.mark.parametrize("module", ["network", "parts/__init__", "parts/deep", "my_env/__init__", "my_env/rules"])
+def test_an_edit_to_an_imported_module_or_to_the_env_is_named_and_a_comment_is_not(module, here):
+    sources = {
+        "network": "from parts import size",
+        "parts/__init__": "from .deep import size",
+        "parts/deep": "size = 1",
+        "my_env/__init__": "entry_point = 'my_env.rules:Rules'",
+        "my_env/rules": "reward = 1",
+        "parts/unused": "",
+    }
+    for name, source in sources.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(f"{name}.py").write_text(source)
+    edit("import json", "import network, json")
+    write_study("--env-id my_env:Mine-v0")
     run()
-    write_study("--gamma 0.5 --lr 2", "--lr 1")
-    with pytest.raises(InputError, match="--lr was 2, and is 1"):
+    Path(f"{module}.py").write_text(f"{sources[module]}  # a comment")
+    Path("parts/unused.py").write_text("x = 2")
+    run()
+    [trial] = read_study("s.toml")
+    Path(f"{module}.py").write_text(f"{sources[module]}\nx = 2")
+    with pytest.raises(InputError, match="edited while the study was running"):
+        Launch(trial, RUN).start()
+    write_study("--env-id my_env:Mine-v0", seeds="[1, 2]")
+    with pytest.raises(
+        InputError, match=f"seeds 1: the module {module.removesuffix('/__init__').replace('/', '.')} is not"
+    ):
         run()
-    assert not (here / "starts.txt").exists()
-
-
-def test_old_defaults_reach_new_runs_and_keep_stored_ones_valid(here, capsys):
-    stored_by_a_release("script.py --lr 1")
-    write_study("--lr 1", seeds="[1, 2]", more="old_defaults = '--gamma 0.5 --lr 7'")
-    run()
-    assert pd.read_csv("runs/s/runs.csv")["command"].tolist() == ["script.py --lr 1", "script.py --gamma 0.5 --lr 1"]
-    read_results([Path("runs/s")])
-    assert "some runs of a/ppo kept no copy" in capsys.readouterr().err
-
-
-def test_a_flag_that_an_old_run_lacks_has_the_value_that_it_behaved_as(here, monkeypatch):
-    monkeypatch.setitem(FLAGS_OF_OLD_RUNS[2], "novelty", False)
-    stored_by_a_release("script.py")
-    write_study("--no-novelty")
-    run()
-    write_study("--novelty")
-    with pytest.raises(InputError, match="--novelty was False, and is True"):
+    shutil.rmtree(RUN)
+    with pytest.raises(InputError, match=r"seeds 1: script\.py, or a module that it imports"):
         run()
+    assert len(starts(here)) == 1
 
 
-def test_an_old_runs_own_log_tells_which_release_it_is_from(here):
-    stored_by_a_release("script.py")
-    write_study("--no-norm-reward")
-    write_events(RUN, [], {"gamma": 0.98})
-    run()
-    write_events(RUN, [], {"gamma": 0.98, "norm_reward": True})
-    with pytest.raises(InputError, match="--norm-reward was True, and is False"):
+def test_a_full_script_counts_our_package_as_its_code_and_no_library():
+    modules = imported_code(ROOT / "ppo_mask.py", [])
+    assert "mask_tools.runs.origin" in modules and {name.split(".")[0] for name in modules} == {"mask_tools", "envs"}
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_a_study_whose_runs_kept_no_script_is_reported_but_not_continued(has_folder, here):
+    Path("runs/s").mkdir(parents=True)
+    Path("runs/s/runs.csv").write_text("task,strategy,seed,steps,window,return,command\na,ppo,1,20,10,7,script.py\n")
+    if has_folder:
+        (full_run(RUN, [7]) / "command.txt").write_text("script.py")
+    write_study(seeds="[1, 2]")
+    with pytest.raises(InputError, match=r"a/ppo, seeds 1: .*script\.py"):
         run()
+    assert not (here / "starts.txt").exists() and read_results([Path("runs/s")]).runs["return"].tolist() == [7]
+    run(rerun=True)
+    assert read_results([Path("runs/s")]).runs["return"].tolist() == [3, 3]
+
+
+def test_a_removed_flag_is_refused_with_the_step_unless_the_script_has_it(here):
+    write_study("--stop-on-illegal", more="old_defaults = '--no-clip-outliers'")
+    with pytest.raises(InputError, match=r"--clip-outliers, --stop-on-illegal, which script\.py no longer has: delete"):
+        run()
+    edit("    gamma:", "    stop_on_illegal: bool = False\n    clip_outliers: bool = True\n    gamma:")
+    run()
+    assert len(starts(here)) == 1

@@ -13,6 +13,7 @@ from wandb_workspaces import workspaces
 from mask_tools import dashboard, study
 from mask_tools.errors import InputError
 from mask_tools.studies.names import wandb_name
+from minimal import ppo_mask as minimal_ppo
 
 REAL = """
 seeds = [1]
@@ -68,6 +69,12 @@ def test_any_name_becomes_one_that_wandb_and_its_views_take(name):
     view = dashboard.make_workspace(dashboard.Args(study=name, task=name), "team")
     filters = json.dumps(view._to_model().spec.section.run_sets[0].filters)
     assert filters.count(json.dumps(taken)) == 2
+
+
+def test_a_minimal_and_a_full_script_get_lines_of_their_own():
+    keys = [key.name for key in dashboard.make_workspace(dashboard.Args(), "team").runset_settings.groupby]
+    full, small = (vars(script.Args(env_id="Taxi-v4")) for script in (PPO_MASK.module, minimal_ppo))
+    assert [full[key] for key in keys] != [small[key] for key in keys]
 
 
 def test_the_sweep_logs_to_the_project_that_the_dashboard_shows():

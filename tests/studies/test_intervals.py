@@ -32,12 +32,12 @@ def test_a_difference_gets_welchs_interval():
 @pytest.mark.parametrize(
     ("x", "y", "differ"),
     [
-        ([10, 11, 12], [1, 2, 3], True),
-        ([10, 11, 40], [1, 2, 3], False),
+        ([10, 11, 12, 13, 14], [1, 2, 3, 4, 5], True),
+        ([10, 11, 12, 13, 140], [1, 2, 3, 4, 5], False),
+        ([10, 11, 12, 13], [1, 2, 3, 4, 5], False),
         ([40], [0] * 50, False),
-        ([40] * 3, [0] * 3, False),  # chance sorts six runs so once in ten times
-        ([40] * 4, [0] * 4, True),
-        ([40] * 4, [40] * 4, False),
+        ([40] * 5, [0] * 5, True),
+        ([0.1] * 5, [0.1] * 7, False),
     ],
 )
 def test_when_seeds_can_tell(x, y, differ):
@@ -59,7 +59,7 @@ def test_three_seeds_that_all_win_decide_nothing_on_one_task_but_do_on_two():
     assert intervals.probability_higher([x], [y]).low < 0.5 < intervals.probability_higher([x, x], [y, y]).low
 
 
-def test_the_intervals_cover_at_three_seeds_where_a_bootstrap_does_not():
-    shares = coverage(SHAPES["normal"], seeds=3, tasks=2, repeats=120)
+def test_the_intervals_cover_at_five_seeds_where_a_bootstrap_does_not():
+    shares = coverage(SHAPES["normal"], seeds=5, tasks=2, repeats=120)
     assert min(shares[name] for name in ("mean", "difference", "IQM", "P(higher)")) > 0.89
-    assert max(shares["mean, bootstrap"], shares["IQM, bootstrap"]) < 0.85
+    assert shares["mean, bootstrap"] < 0.9

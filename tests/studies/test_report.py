@@ -37,28 +37,96 @@ def means(*folders, metric="return"):
     return tables.means_table(tables.Cells(read_results(list(folders), window=1), metric)).rows[1:]
 
 
+def tabled(folder, metric="return"):
+    return tables.Cells(read_results([folder]), metric)
+
+
+def printed_by_report(folder, capsys, **args):
+    report.main(report.Args((folder,), **args))
+    return re.sub(" +", " ", capsys.readouterr().out)
+
+
 def test_the_report_writes_tables_and_figures_and_says_what_the_seeds_cannot_tell(tmp_path, capsys):
-    stored(tmp_path, {"a": [1, 2, 3], "b": [2, 3, 4], "c": [21, 22, 23]}, failed=["b", "d"])
-    report.main(report.Args((tmp_path,)))
-    printed = capsys.readouterr().out
+    stored(tmp_path, {"a": [1, 2, 3, 4, 5], "b": [2, 3, 4, 5, 6], "c": [21, 22, 23, 24, 25]}, failed=["d"])
+    printed = printed_by_report(tmp_path, capsys)
     for line in (
-        "| a | 2.0 ± 2.5 |",
+        "| a | 3.0 ± 2.0 |",  # t is 2.776 with 4 degrees of freedom, and the standard error 0.707
         "| d | failed |",
-        "| 4x4 | b | 3.0 ± 2.5 (1 failed) | 0: 2, 1: 3, 2: 4, 9: failed |",
+        "| 4x4 | b | 2 | 3 | 4 | 5 | 6 | |",
         "| 4x4 | b | 1.0 ± 2.3 | the seeds cannot tell |",
         "| 4x4 | c | 20.0 ± 2.3 | higher |",
         "FAILED 4x4/d/9: it broke",
     ):
         assert line in printed
     out = tmp_path / "report"
-    assert "a & 2.0 $\\pm$ 2.5 \\\\" in (out / "return-means.tex").read_text()
-    assert pd.read_csv(out / "return-means.csv")["high"][0] == pytest.approx(4.484, abs=1e-3)
-    assert pd.read_csv(out / "return-overall.csv")["iqm"][:3].tolist() == pytest.approx([1 / 22, 2 / 22, 21 / 22])
+    assert "a & 3.0 $\\pm$ 2.0 \\\\" in (out / "return-means.tex").read_text()
+    assert pd.read_csv(out / "return-means.csv")["high"][0] == pytest.approx(4.963, abs=1e-3)
+    overall = pd.read_csv(out / "return-overall.csv")
+    assert overall["iqm"][:3].tolist() == pytest.approx([2 / 24, 3 / 24, 22 / 24]) and overall["verdict"][2] == "higher"
     assert (out / "return.png").read_bytes()[1:4] == b"PNG" and b"/Type3" not in (out / "return.pdf").read_bytes()
 
 
+def test_few_seeds_are_listed_and_get_no_interval_and_no_verdict(tmp_path):
+    cells = tabled(stored(tmp_path, {"a": [1, 2, 3], "b": [39, 40, 41]}))
+    assert tables.means_table(cells).rows[2] == ["b", "40 (39, 40, 41)"]
+    assert tables.differences_table(cells, "a").rows[1] == ["4x4", "b", "38", "none: under 5 seeds"]
+    assert tables.overall_table(cells, "a", {}).rows[2] == ["b", "0.975", "", "none: under 5 seeds"]
+    assert "lowest to highest seed" in figures.draw(read_results([tmp_path]), "return").get_suptitle()
+
+
+def test_a_cell_with_a_crashed_seed_gets_no_verdict(tmp_path):
+    cells = tabled(stored(tmp_path, {"a": [1, 2, 3, 4, 5], "b": [21, 22, 23, 24, 25]}, failed=["b"]))
+    assert cells.text("4x4", "b") == "23 (1 failed)" and tables.seeds_table(cells).rows[2][-1] == "failed"
+    for baseline, other in ("ab", "ba"):
+        assert tables.differences_table(cells, baseline).rows[1][-1] == "none: runs are missing"
+        assert tables.overall_table(cells, baseline, {}).data.set_index("strategy")["p"].isna()[other]
+    assert tables.overall_table(cells, "a", {}).rows[2] == ["b", "", "", "none: runs are missing"]
+
+
+def test_an_evaluation_whose_episodes_were_cut_counts_as_missing(tmp_path):
+    records = Records(tmp_path, [])
+    for seed, score in enumerate([None, 5, 5, 5, 5, 5]):
+        evaluation = {"eval_return_mean": score, "eval_unmasked_return_mean": score, "eval_unmasked_episodes_cut": 0}
+        records.add(replace(TRIAL, seed=seed), full_run(tmp_path / str(seed), [1], **evaluation))
+    records.save()
+    assert means(tmp_path, metric="eval_return") == [["masking", "5 (1 without a value)"]]
+    assert means(tmp_path)[1] == ["masking removed", "5 (1 without a value)"]
+    with pytest.raises(InputError, match="eval_return, since episodes were cut"):
+        tabled(stored(tmp_path / "all", {"a": [1]}, eval_return_mean=None), "eval_return")
+
+
+def test_the_direction_of_a_metric_is_known_given_or_asked_for(tmp_path, capsys):
+    rows = ["4x4,good,1,9,1,0.1,50", "4x4,bad,1,9,0,0.9,70"]
+    (tmp_path / "runs.csv").write_text("\n".join(["task,strategy,seed,steps,return,t_solve,eval_makespan", *rows]))
+
+    def iqms(metric, ranges, better):
+        return [row[1] for row in tables.overall_table(tabled(tmp_path, metric), "good", ranges, better).rows[1:]]
+
+    assert iqms("eval_makespan", {}, None) == ["", ""]
+    assert "--better lower" in printed_by_report(tmp_path, capsys, metrics=("eval_makespan",), tags=())
+    assert iqms("eval_makespan", {}, "lower") == iqms("t_solve", {}, None) == iqms("return", {}, "lower") == ["1", "0"]
+    assert iqms("eval_makespan", {"4x4": [100, 0]}, None) == ["0.5", "0.3"]
+    assert iqms("eval_makespan", {"4x4": [0, 100]}, "lower") == ["0.5", "0.3"]
+
+
+def test_seeds_that_ran_different_code_never_share_a_cell(tmp_path):
+    runs = pd.read_csv(stored(tmp_path, {"a": [1, 1, 9], "b": [2]}) / "runs.csv")
+    runs.assign(fingerprint=["", "unknown", "v1", "v1"]).to_csv(tmp_path / "runs.csv", index=False)
+    assert means(tmp_path) == [["a (unknown)", "1"], ["a (v1)", "9"], ["b", "2"]]
+    assert [line.get_ydata()[-1] for line in figures.draw(read_results([tmp_path]), "return").axes[0].lines[:3]] == [
+        1,
+        9,
+        2,
+    ]
+
+
+def test_a_row_that_is_stored_twice_counts_once(tmp_path):
+    (tmp_path / "runs.csv").write_text("task,strategy,seed,steps,return\n4x4,a,1,9,3\n4x4, a,1,9,3\n")
+    assert means(tmp_path) == [["a", "3"]]
+
+
 def test_given_ranges_normalise_the_scores(tmp_path):
-    cells = tables.Cells(read_results([stored(tmp_path, {"a": [1, 2, 3]})]), "return")
+    cells = tabled(stored(tmp_path, {"a": [1, 2, 3]}))
     assert tables.overall_table(cells, "a", {"4x4": [-2, 6]}).data["iqm"][0] == 0.5
 
 
@@ -71,8 +139,10 @@ def test_a_name_stays_text_in_csv_files_and_comes_back_as_it_was(name, tmp_path)
 
 
 def test_a_name_stays_text_in_markdown_latex_and_figures(tmp_path):
-    assert markup.markdown_text("a|b *c* _d_ e_f <g>\nh") == r"a\|b \*c\* \_d\_ e_f \<g\> h"
-    assert markup.latex_text(r"[5%] a_b --x -1 \y") == r"{[}5\%] a\_b -{}-x $-$1 \textbackslash{}y"
+    table = markup.Table("", [["e_f", "007"], ["a|b *c* _d_ <g>\nh", r"[5%] --x -1 \y"]], None)
+    assert r"| a\|b \*c\* \_d\_ \<g\> h |" in markup.as_markdown(table) and "| e_f " in markup.as_markdown(table)
+    assert r"e\_f & 007 \\" in markup.as_latex(table)
+    assert r"$<$g$>$ h & {[}5\%] {-}-x $-$1 \textbackslash y \\" in markup.as_latex(table)
     figure = figures.draw(read_results([stored(tmp_path, {r"_$\no$": [1]})]), "return")
     figure.draw_without_rendering()  # which fails on a formula that it does not know
     assert figure.legends[0].get_texts()[0].get_text() == r"_\$\no\$"
@@ -88,13 +158,13 @@ def test_a_mean_has_the_digits_that_its_interval_supports(value, half, text):
 
 @pytest.mark.parametrize(("axis", "end"), [("steps", 400), ("seconds", 8)])
 def test_any_tag_is_drawn_against_steps_or_time_with_its_band(axis, end, tmp_path):
-    for seed in (1, 2, 3):
+    for seed in (1, 2, 3, 4, 5):
         minimal_run(tmp_path / str(seed), [0, 0, 0, seed], seed=seed)
     results = read_results([tmp_path], ["losses/entropy"])
     assert figures.draw(results, "losses/entropy", axis).axes[0].lines[0].get_xydata()[-1].tolist() == [end, 0.25]
     panel = figures.draw(results, "return", axis).axes[0]
-    assert panel.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(4.484, abs=1e-3)
-    assert 3 < panel.get_ylim()[1] < 4
+    assert panel.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(4.963, abs=1e-3)
+    assert 5 < panel.get_ylim()[1] < 6
 
 
 def test_plain_runs_of_different_flags_or_scripts_never_share_a_row(tmp_path):
@@ -133,15 +203,16 @@ def test_a_wrong_request_is_named_and_writes_nothing(args, message, tmp_path):
     assert not (tmp_path / "report").exists()
 
 
-def test_our_published_tables_have_the_authors_figures_under_ours(tmp_path):
+def test_the_evaluation_without_masks_is_a_strategy_and_is_on_the_tasks_own_reward(tmp_path):
     evaluation = {"eval_unmasked_return_mean": -99, "eval_unmasked_unpenalised_return_mean": 15}
-    stored(tmp_path, {"masking": [40, 38]}, **evaluation)
-    (tmp_path / "authors.csv").write_text("task,strategy,return\n4x4,masking,40\n")
-    assert published.table(tmp_path, ["return"]).splitlines()[2:] == [
-        "| masking | 39 ± 13 |",
-        "| *the authors'* | *40* |",
-        "| masking removed | 15 |",
-    ]
+    stored(tmp_path, {"masking": [40]}, failed=["masking"], **evaluation)
+    assert means(tmp_path) == [["masking", "40 (1 failed)"], ["masking removed", "15 (1 failed)"]]
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "report").touch()
+    with pytest.raises(InputError, match="choose another --out"):
+        report.main(report.Args((stored(tmp_path, {"a": [1]}),), tags=()))
 
 
 def test_the_early_return_is_that_of_the_first_tenth(tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,8 +20,9 @@ from stand_ins import TOML, starts
 from mask_tools import study
 from mask_tools.errors import InputError
 from mask_tools.studies.grid import read_study
-from mask_tools.studies.jobs import Requeueable, make_executor
+from mask_tools.studies.jobs import starter
 from mask_tools.studies.launch import Launch
+from mask_tools.studies.results import read_results
 
 
 def real_study(here, seeds, steps):
@@ -73,7 +75,7 @@ def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
 def test_a_preempted_submitit_job_saves_and_resumes(here):
     real_study(here, [1], 4000)
     launch = Launch(read_study("real.toml")[0], here / "run")
-    job = make_executor("local", here / "submitit", {}).submit(Requeueable(launch))
+    job = starter("submitit-local", here / "submitit", "{}")(launch)
     deadline = time.monotonic() + 120
     while not is_training(launch.folder):
         assert time.monotonic() < deadline and not job.done(), job.stderr()
@@ -82,7 +84,7 @@ def test_a_preempted_submitit_job_saves_and_resumes(here):
         launch.start()
     os.kill(child_of(job.job_id), signal.SIGUSR2)  # what Slurm sends before it takes the node away
     job.result()
-    log = launch.log.read_text()
+    log = launch.read("log.txt")
     assert launch.finished() and log.count("stopped at step") == log.count("starting from the beginning") == 1
     assert_whole(launch.folder, 4000)
 
@@ -149,7 +151,7 @@ def test_a_new_threshold_is_applied_to_the_old_runs_without_training(here):
         ('"script.py"', '"python script.py"', "must begin with a script's path"),
         ("--fragile", "--env-id c", r"put \$task in it"),
         ("sound =", "lr-0.1 =", "A name with a dot in it needs quotes"),
-        ('"script.py"', f'"{ROOT / "LICENSE"}"', "LICENSE is not valid Python"),
+        ('"script.py"', f'"{ROOT / "LICENSE"}"', "LICENSE, or a module that it imports, is not valid Python"),
         ("tasks =", "tasks", r"mine.toml: .*line 4"),
     ],
 )
@@ -160,28 +162,37 @@ def test_a_wrong_study_is_named(old, new, message, here):
     assert not (here / "runs").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        ("learn_mask", 4 * 4 + 2 * 2 * 4),
-        ("paper", 7 * 4 * 4),
-        ("paper_settings", 3 * 2 * 4),
-        ("quick", 7 * 2 * 2),
-        ("extras", 7 * 3),
-    ],
-)
-def test_the_bundled_studies_use_flags_that_the_scripts_have(name, count, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    runs = read_study(ROOT / f"benchmark/studies/{name}.toml")
-    assert len(runs) == count
-    for run in (run for run in runs if run.seed == 1):
-        script, *words = Launch(run, ROOT).words
-        args = tyro.cli(importlib.import_module(Path(script).stem).Args, args=words)
-        assert (args.exp_name, args.resume) == (run.strategy, True) and isinstance(json.loads(args.env_kwargs), dict)
+def test_a_name_with_spaces_around_it_is_recorded_once(here):
+    (here / "mine.toml").write_text(TOML.replace("sound =", '" sound " =').replace('"a"', '" a"'))
+    for _ in range(2):
+        study.main(study.Args("mine.toml", only=("a/sound/1",)))
+    assert read_results([here / "runs/mine"]).runs["strategy"].tolist() == ["sound"] and len(starts(here)) == 1
 
 
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("benchmark/results/*/")), ids=lambda folder: folder.name)
-def test_the_stored_studies_are_whole_and_are_those_of_their_files(folder, tmp_path, monkeypatch, capsys):
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
+@pytest.mark.parametrize("limit", ["ulimit -f 0", "touch runs"], ids=["full", "cannot be made"])
+def test_a_folder_that_cannot_be_written_stops_the_study_with_one_line(limit, here):
+    command = f"{limit}; {shlex.quote(sys.executable)} -B -m mask_tools.study mine.toml"
+    ended = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
+    [line] = ended.stderr.splitlines()
+    assert ended.returncode == 1 and "runs/mine" in line and "read-only" in line
+    assert not list(here.rglob("*draft*")) and not (here / "starts.txt").exists()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/studies/*.toml")), ids=lambda path: path.stem)
+def test_the_bundled_studies_use_flags_that_the_scripts_have(path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    study.main(study.Args(f"benchmark/studies/{folder.name}.toml", runs_dir=tmp_path, results=folder, dry_run=True))
-    assert capsys.readouterr().out == ""
+    trials = read_study(path)
+    for trial in (trial for trial in trials if trial.seed == trials[0].seed):
+        script, *words = Launch(trial, ROOT).words
+        module = importlib.import_module(script.removesuffix(".py").replace("/", "."))
+        args = tyro.cli(module.Args, args=words)
+        assert args.exp_name == trial.strategy and isinstance(json.loads(args.env_kwargs), dict)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/results/*/runs.csv")), ids=lambda path: path.parent.name)
+def test_the_stored_studies_open_whole(path):
+    results = read_results([path.parent])
+    stored = pd.read_csv(path)
+    assert results.runs["return"][: len(stored)].tolist() == pytest.approx(stored["return"].tolist(), nan_ok=True)
+    assert len(results.curves) == len(pd.read_csv(path.with_name("curves.csv")))

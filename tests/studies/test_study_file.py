@@ -1,25 +1,23 @@
 """A study's TOML file, as editors on Windows save it."""
 
 import pytest
-from scripts import ROOT
+from stand_ins import TOML
 
 from mask_tools.errors import InputError
 from mask_tools.studies.grid import read_study
 
-QUICK = ROOT / "benchmark/studies/quick.toml"
-
 
 def saved_as(encoding, folder):
-    path = folder / "quick.TOML"
-    path.write_text(QUICK.read_text("utf-8"), encoding, newline="\r\n")
-    return str(path)
+    path = folder / "windows/mine.TOML"
+    path.parent.mkdir()
+    path.write_text(TOML, encoding, newline="\r\n")
+    return path
 
 
-def test_a_study_with_a_byte_order_mark_gives_the_same_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    assert read_study(saved_as("utf-8-sig", tmp_path)) == read_study(QUICK) != []
+def test_a_study_with_a_byte_order_mark_gives_the_same_runs(here):
+    assert read_study(saved_as("utf-8-sig", here)) == read_study("mine.toml") != []
 
 
-def test_a_study_in_another_encoding_is_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match=r"quick\.TOML: 'utf-8' codec"):
-        read_study(saved_as("utf-16", tmp_path))
+def test_a_study_in_another_encoding_is_refused_by_name(here):
+    with pytest.raises(InputError, match=r"mine\.TOML: 'utf-8' codec.*Save it as UTF-8"):
+        read_study(saved_as("utf-16", here))
