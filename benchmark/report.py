@@ -22,12 +22,12 @@ from mask_tools.studies.results import Results, read_results
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmark/results"
-# Each figure's study, tag and band. With two seeds, or on a logarithmic scale, an interval would fill the panel.
+# Each figure's study, tag and band. None has the five seeds that an interval needs.
 FIGURES: list[tuple[str, str, figures.Band]] = [
-    ("paper", "return", "interval"),
+    ("paper", "return", "range"),
     ("paper", "approx_kl", "range"),
     ("quick", "return", "range"),
-    ("extras", "return", "interval"),
+    ("extras", "return", "range"),
 ]
 # A page marks a table as <!-- paper: return -->, the table, <!-- end -->.
 MARKED = re.compile(r"(?s)(<!-- (\w+): ([^>]*) -->\n).*?(<!-- end -->)")
@@ -57,6 +57,19 @@ def comparison(results: Results, kind: str, metric: str) -> str:
     return as_markdown(tables.overall_table(cells, cells.strategies[0], ranges))
 
 
+def side_by_side(results: Results, metrics: list[str]) -> str:
+    """A column for each metric, and a row for each task and strategy."""
+    columns = [tables.Cells(results, metric) for metric in metrics]
+    counts = results.runs.groupby(["task", "strategy"]).size()
+    rows = [["task", "strategy", "seeds", *metrics]]
+    for task in results.tasks:
+        for strategy in results.strategies:
+            texts = [cells.text(task, strategy) for cells in columns]
+            if any(texts):
+                rows.append([task, strategy, str(counts.get((task, strategy), 0)), *texts])
+    return markdown(rows)
+
+
 def table(folder: Path, words: list[str]) -> str:
     """The words are one metric, several, or one and then `seeds` or `overall`."""
     results = read_results([folder])
@@ -64,7 +77,7 @@ def table(folder: Path, words: list[str]) -> str:
         return beside_the_authors(folder, tables.Cells(results, words[0]))
     if words[-1] in ("seeds", "overall"):
         return comparison(results, words[-1], words[0])
-    return as_markdown(tables.metrics_table(results, [word for word in words if word != "seeds"]))
+    return side_by_side(results, [word for word in words if word != "seeds"])
 
 
 def learning_table(cases: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +21,9 @@ class Table(NamedTuple):
     rows: list[list[str]]  # as people read it, with the heading first
     data: pd.DataFrame  # as programs read it: a number in each cell
 
-    @property
-    def frame(self) -> pd.DataFrame:
-        """The heading is its first row, so that it is escaped like the others."""
-        return pd.DataFrame(self.rows).map(lambda text: " ".join(text.split()))
+    def frame(self, escape: Callable[[str], str] = str) -> pd.DataFrame:
+        heading, *body = [[escape(" ".join(text.split())) for text in row] for row in self.rows]
+        return pd.DataFrame(body, columns=heading)
 
 
 def rounded(value: float, decimals: int) -> str:
@@ -57,7 +57,7 @@ def markdown_rows(rows: list[list[str]]) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    return table.frame.map(markdown_text).to_markdown(index=False, headers="firstrow", disable_numparse=True) + "\n"
+    return table.frame(markdown_text).to_markdown(index=False, disable_numparse=True) + "\n"
 
 
 def with_caption(table: Table) -> str:
@@ -65,7 +65,7 @@ def with_caption(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    style = table.frame[1:].set_axis(table.frame.iloc[0].tolist(), axis=1).style.hide()
+    style = table.frame().style.hide()
     latex = style.format(escape="latex").format_index(escape="latex", axis=1).to_latex(hrules=True)
     # pandas leaves these, which LaTeX would print as other signs, join into a dash, or read as an option of \\.
     latex = re.sub(r"[\[*`]|-(?=-)", r"{\g<0>}", re.sub(r"[<>|]|(?<![\w-])-(?=\d)", r"$\g<0>$", latex))

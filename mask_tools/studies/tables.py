@@ -14,6 +14,7 @@ from mask_tools.studies.records import KEY, stacked
 from mask_tools.studies.results import Results
 
 Better = Literal["higher", "lower"]
+FEWEST_RANKED = 12  # runs over all tasks. A rank does not depend on how far a rare failure falls, so tasks add up
 MEANS = f"Mean over seeds ± its 95% interval (Student's t). Fewer than {FEWEST_SEEDS} seeds are listed instead."
 
 
@@ -81,11 +82,9 @@ def seeds_table(cells: Cells) -> Table:
     return Table(f"{cells.metric} of each run.", [heading, *by_seed.reset_index().to_numpy().tolist()], data)
 
 
-def verdict(compared: list[Cell], lead: float, is_clear: bool) -> str:
-    if any(cell.missing for cell in compared):
-        return "none: runs are missing"
-    if not all(cell.has_interval for cell in compared):
-        return f"none: under {FEWEST_SEEDS} seeds"
+def verdict(lead: float, is_clear: bool, missing: bool, enough: bool) -> str:
+    if missing or not enough:
+        return "none: runs are missing" if missing else "none: too few seeds"
     if not is_clear:
         return "the seeds cannot tell"
     return "higher" if lead > 0 else "lower"
@@ -98,9 +97,9 @@ def differences_table(cells: Cells, baseline: str) -> Table:
         y = cells.get((task, baseline))
         if strategy != baseline and y and len(x.values) and len(y.values):
             lead = intervals.difference(x.values, y.values)
-            if not (x.has_interval and y.has_interval):
-                lead = Estimate(lead.value)
-            said = verdict([x, y], lead.value, intervals.means_differ(x.values, y.values))
+            enough = x.has_interval and y.has_interval
+            said = verdict(lead.value, intervals.means_differ(x.values, y.values), x.missing + y.missing > 0, enough)
+            lead = lead if enough else Estimate(lead.value)
             rows.append([task, strategy, plus_minus(lead, cells.percent), said])
             data.append([task, strategy, baseline, *lead, said])
     caption = (
@@ -144,10 +143,13 @@ def overall_table(cells: Cells, baseline: str, given: dict[str, list[float]], be
         shared = [task for task in shared if cells.text(task, strategy) or cells.text(task, baseline)]
         xs, ys = [cells[task, strategy] for task in shared], [cells[task, baseline] for task in shared]
         if strategy != baseline and shared:
-            if all(cell.has_interval for cell in xs + ys):
+            missing = any(cell.missing for cell in xs + ys)
+            seeds = min(len(cell.values) for cell in xs + ys)
+            enough = seeds >= FEWEST_SEEDS or seeds * len(shared) >= FEWEST_RANKED
+            if enough and not missing:
                 p = intervals.probability_higher([x.values for x in xs], [y.values for y in ys])
                 row[2] = "{:.2f} ({:.2f} to {:.2f})".format(*p)
-            row[3] = verdict(xs + ys, p.value - 0.5, not p.low <= 0.5 <= p.high)
+            row[3] = verdict(p.value - 0.5, not p.low <= 0.5 <= p.high, missing, enough)
         rows.append(row)
         data.append([strategy, *iqm, baseline, len(shared), *p, row[3]])
     scales = "; ".join(f"{task}: {number(worst)} to {number(best)}" for task, (worst, best) in ranges.items())
@@ -158,16 +160,3 @@ def overall_table(cells: Cells, baseline: str, given: dict[str, list[float]], be
     )
     columns = ["strategy", "iqm", "iqm_low", "iqm_high", "baseline", "shared_tasks", "p", "p_low", "p_high", "verdict"]
     return Table(caption, rows, pd.DataFrame(data, columns=columns))
-
-
-def metrics_table(results: Results, metrics: list[str]) -> Table:
-    """Several metrics side by side, with a row for each task and strategy."""
-    columns = [Cells(results, metric) for metric in metrics]
-    counts = results.runs.groupby(["task", "strategy"]).size()
-    rows = [["task", "strategy", "seeds", *metrics]]
-    for task in results.tasks:
-        for strategy in results.strategies:
-            texts = [cells.text(task, strategy) for cells in columns]
-            if any(texts):
-                rows.append([task, strategy, str(counts.get((task, strategy), 0)), *texts])
-    return Table(MEANS, rows, pd.concat([means_table(cells).data.assign(metric=cells.metric) for cells in columns]))

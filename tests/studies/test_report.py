@@ -50,6 +50,8 @@ def test_the_report_writes_tables_and_figures_and_says_what_the_seeds_cannot_tel
     stored(tmp_path, {"a": [1, 2, 3, 4, 5], "b": [2, 3, 4, 5, 6], "c": [21, 22, 23, 24, 25]}, failed=["d"])
     printed = printed_by_report(tmp_path, capsys)
     for line in (
+        "| return | 4x4 |",
+        "| task | strategy | seed 0 | seed 1 | seed 2 | seed 3 | seed 4 | seed 9 |",
         "| a | 3.0 ± 2.0 |",  # t is 2.776 with 4 degrees of freedom, and the standard error 0.707
         "| d | failed |",
         "| 4x4 | b | 2 | 3 | 4 | 5 | 6 | |",
@@ -69,9 +71,18 @@ def test_the_report_writes_tables_and_figures_and_says_what_the_seeds_cannot_tel
 def test_few_seeds_are_listed_and_get_no_interval_and_no_verdict(tmp_path):
     cells = tabled(stored(tmp_path, {"a": [1, 2, 3], "b": [39, 40, 41]}))
     assert tables.means_table(cells).rows[2] == ["b", "40 (39, 40, 41)"]
-    assert tables.differences_table(cells, "a").rows[1] == ["4x4", "b", "38", "none: under 5 seeds"]
-    assert tables.overall_table(cells, "a", {}).rows[2] == ["b", "0.975", "", "none: under 5 seeds"]
+    assert tables.differences_table(cells, "a").rows[1] == ["4x4", "b", "38", "none: too few seeds"]
+    assert tables.overall_table(cells, "a", {}).rows[2] == ["b", "0.975", "", "none: too few seeds"]
     assert "lowest to highest seed" in figures.draw(read_results([tmp_path]), "return").get_suptitle()
+
+
+@pytest.mark.parametrize(("tasks", "verdict"), [("pqr", "none: too few seeds"), ("pqrs", "higher")])
+def test_three_seeds_give_a_verdict_only_across_four_tasks(tasks, verdict, tmp_path):
+    rows = [
+        f"{task},{name},{seed},9,{10 * i + seed}" for task in tasks for i, name in enumerate("ab") for seed in range(3)
+    ]
+    (tmp_path / "runs.csv").write_text("\n".join(["task,strategy,seed,steps,return", *rows]))
+    assert tables.overall_table(tabled(tmp_path), "a", {}).rows[2][-1] == verdict
 
 
 def test_a_cell_with_a_crashed_seed_gets_no_verdict(tmp_path):
@@ -207,6 +218,12 @@ def test_the_evaluation_without_masks_is_a_strategy_and_is_on_the_tasks_own_rewa
     evaluation = {"eval_unmasked_return_mean": -99, "eval_unmasked_unpenalised_return_mean": 15}
     stored(tmp_path, {"masking": [40]}, failed=["masking"], **evaluation)
     assert means(tmp_path) == [["masking", "40 (1 failed)"], ["masking removed", "15 (1 failed)"]]
+
+
+def test_our_published_tables_have_the_authors_figures_under_ours(tmp_path):
+    (stored(tmp_path, {"masking": [40, 38]}) / "authors.csv").write_text("task,strategy,return\n4x4,masking,40\n")
+    lines = published.table(tmp_path, ["return"]).splitlines()
+    assert lines[2:] == ["| masking | 39 (40, 38) |", "| *the authors'* | *40* |"]
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
