@@ -42,11 +42,11 @@ class Ring(gym.Env):
         self.action_space = gym.spaces.Discrete(nodes)
         rng = np.random.default_rng(0)
         links = np.array([(node, (node + hop) % nodes) for node in range(nodes) for hop in (1, 2, 3)])
-        features = rng.random((nodes, 4), np.float32), rng.random((len(links), 1), np.float32)
-        self.graph = gym.spaces.GraphInstance(*features, links)
+        self.nodes = rng.random((nodes, 4), np.float32)
+        self.graph = gym.spaces.GraphInstance(self.nodes, rng.random((len(links), 1), np.float32), links)
 
     def action_masks(self) -> np.ndarray:
-        return self.graph.nodes[:, 1] < 0.5
+        return self.nodes[:, 1] < 0.5
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.t = 0
@@ -54,7 +54,7 @@ class Ring(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.t += 1
-        return self.graph, float(self.graph.nodes[action, 0]), self.t == 20, False, {}
+        return self.graph, float(self.nodes[action, 0]), self.t == 20, False, {}
 
 
 class Stopwatch:
