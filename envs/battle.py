@@ -25,10 +25,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.microrts import ATTACK, BARRACKS, BASE, HARVEST, NOOP, PRODUCE, RETURN, SELF, WORKER
-from envs.microrts_engine import find_engine, refuse_forked_jvm
-from envs.microrts_game import BOTS, MAX_TICKS, ORDERS, Game, Order
-from envs.microrts_picture import draw
+from envs.microrts.board import BARRACKS, BASE, SELF, WORKER, draw
+from envs.microrts.engine import find_engine, refuse_forked_jvm
+from envs.microrts.game import BOTS, MAX_TICKS, ORDERS, Game, Order
+from envs.microrts.orders import ATTACK, HARVEST, NOOP, PRODUCE, RETURN
 
 SIZES = (8, 10, 16)
 MIX = ("RandomBiased", "LightRush", "WorkerRush", "Coac")

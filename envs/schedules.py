@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import tyro
 
-from envs.job_shop import JobShop
-from envs.job_shop_files import Instance
+from envs.job_shop import Instance, JobShop
+
+STALE = "{} was made for another instance: has the shop's file changed? Evaluate the run again with --eval-best-of"
 
 
 class Operation(NamedTuple):
@@ -84,11 +85,18 @@ def replay(run_dir: Path, problem: int) -> tuple[Instance, list[Operation]]:
     episode = stored["episodes"][problem]
     shop = JobShop(**{"num_envs": stored["num_envs"]} | stored["env_kwargs"])
     obs, _ = shop.reset(seed=episode["seed"])
+    index = episode["copy"]
+    total = 0.0
     for job in episode["actions"]:
-        jobs = obs["action_mask"].argmax(1)  # for the other copies
-        jobs[episode["copy"]] = job
-        obs, *_ = shop.step(jobs)
-    return operations_of(shop, episode["copy"])
+        if job not in np.flatnonzero(obs["action_mask"][index]):
+            raise ValueError(STALE.format(path))
+        jobs = obs["action_mask"].argmax(1)  # for the other envs
+        jobs[index] = job
+        obs, rewards, *_ = shop.step(jobs)
+        total += rewards[index]
+    if obs["action_mask"][index].any() or not np.isclose(total, episode["return"]):
+        raise ValueError(STALE.format(path))
+    return operations_of(shop, index)
 
 
 def main(run_dir: tyro.conf.Positional[Path], problem: int = 0) -> None:

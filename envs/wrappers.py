@@ -12,6 +12,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from mask_tools.adapters.mask_in_info import MaskReader, choices
+
 
 class MaskWrapper(gym.Wrapper):
     """Keeps the current flat mask of `env` in `self.mask`. Further keywords go to `gym.make` if `env` is an id."""
@@ -20,28 +22,24 @@ class MaskWrapper(gym.Wrapper):
         if make_kwargs and not isinstance(env, str):
             raise ValueError(f"{sorted(make_kwargs)} can only be passed on when env is an id")
         super().__init__(gym.make(env, **make_kwargs) if isinstance(env, str) else env)
-        space = self.action_space
-        if isinstance(space, spaces.MultiBinary):
-            nvec, start = np.full(space.shape, 2).ravel(), np.zeros(1, int)
-        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            nvec, start = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)
-        else:
-            raise ValueError(f"masks need Discrete, MultiDiscrete or MultiBinary actions, not {space}")
-        self.positions = np.cumsum(nvec) - nvec - start  # action + positions = its entries in the flat mask
-        self.mask = np.ones(nvec.sum(), bool)
+        self.reader = MaskReader(getattr(self.env, "mask_source", "auto"))
+        sizes, starts = np.transpose([(len(values), values.start) for values in choices(self.action_space)])
+        self.positions = np.cumsum(sizes) - sizes - starts  # action + positions = its entries in the flat mask
+        self.mask = np.ones(sizes.sum(), bool)
 
-    def read_mask(self, obs: Any, info: dict[str, Any]) -> None:
-        places = [place for place in (obs, info) if isinstance(place, dict)]
-        if self.env.has_wrapper_attr("action_masks"):
-            raw = self.env.get_wrapper_attr("action_masks")()
-        elif found := [place["action_mask"] for place in places if "action_mask" in place]:
-            raw = found[0]
-        else:
-            raise ValueError(f"{self.class_name()} needs action_masks(), or 'action_mask' in the observation or info")
-        mask = np.hstack(raw) if isinstance(raw, list | tuple) else np.ravel(raw)
-        if mask.shape != self.mask.shape or not ((mask == 0) | (mask == 1)).all():
-            raise ValueError(f"{self.class_name()} needs a mask of {self.mask.size} zeros and ones, not {raw}")
-        self.mask = mask.astype(bool)
+    def observation(self, obs: Any) -> Any:
+        return obs
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        self.mask = self.reader.read(self.env, self.action_space, obs, info)
+        return self.observation(obs), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not terminated:
+            self.mask = self.reader.read(self.env, self.action_space, obs, info)
+        return self.observation(obs), reward, terminated, truncated, info
 
 
 class IllegalActionPenalty(MaskWrapper):
@@ -57,16 +55,12 @@ class IllegalActionPenalty(MaskWrapper):
         self.penalty, self.unpenalised_return = penalty, 0.0
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        self.read_mask(obs, info)
         self.unpenalised_return = 0.0
-        return obs, info
+        return super().reset(**kwargs)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         legal = self.mask[np.ravel(action) + self.positions].all()
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if not terminated:
-            self.read_mask(obs, info)
+        obs, reward, terminated, truncated, info = super().step(action)
         self.unpenalised_return += float(reward)
         info = {**info, "unpenalised_return": self.unpenalised_return}
         return obs, float(reward) + (0.0 if legal else self.penalty), terminated, truncated, info
@@ -85,14 +79,3 @@ class MaskAsObservation(MaskWrapper):
 
     def observation(self, obs: Any) -> np.ndarray:
         return np.concatenate([np.asarray(spaces.flatten(self.env.observation_space, obs)), self.mask], dtype="f")
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        self.read_mask(obs, info)
-        return self.observation(obs), info
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if not terminated:
-            self.read_mask(obs, info)
-        return self.observation(obs), reward, terminated, truncated, info

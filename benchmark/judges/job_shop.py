@@ -22,8 +22,7 @@ import tyro
 
 from benchmark import store
 from benchmark.outside.ours import load_batched
-from envs.job_shop import JobShop
-from envs.job_shop_files import Instance
+from envs.job_shop import Instance, JobShop
 from envs.schedules import checked_makespan, operations_of
 from extras import ppo_per_action
 

@@ -4,7 +4,7 @@ import pytest
 from scripts import HAS_ENGINE, PPO_FULL, TEAM
 
 from envs.battle import KINDS
-from envs.microrts_game import BOTS, ORDERS
+from envs.microrts.game import BOTS, ORDERS
 
 pytestmark = pytest.mark.skipif(not HAS_ENGINE, reason="needs the microRTS engine")
 

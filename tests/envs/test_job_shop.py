@@ -1,4 +1,5 @@
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -6,8 +7,7 @@ from scripts import PER_ACTION
 
 from benchmark.outside.envs import FT06_DURATIONS, FT06_MACHINES
 from envs import schedules
-from envs.job_shop import JobShop
-from envs.job_shop_files import Instance, read_instance
+from envs.job_shop import Instance, JobShop, read_instance
 from envs.schedules import Operation, checked_makespan, operations_of
 
 SMALL = Instance(np.array([[0, 1], [0, 1], [1, 0]]), np.array([[3.0, 2], [1, 4], [2, 2]]))
@@ -83,6 +83,13 @@ def test_the_check_finds_each_kind_of_fault(change, message):
         b"#+++\n# instance 3 by 2, M\xfcller\n" + STANDARD.replace("\n", "  # note\r\n").encode(),
         f" +++++\n instance tiny3\n +++++\n Someone's 3x2 instance (Table 1, instance 5)\n{STANDARD}+++ EOF".encode(),
         "3,2,,\r\n0,3,1,2\r\n0,1.0,1,4\r\n1,2,0,2\r\n,,,\r\n".encode("utf-8-sig"),
+        b"3 jobs 2 machines\n" + STANDARD[4:].encode(),
+        b"Machines: 2, jobs: 3\n" + STANDARD[4:].encode(),
+        b"A shop of 3 jobs and 2 machines\n" + STANDARD.encode(),
+        b"3 2 (jobs, machines)\n% machine, duration\n" + STANDARD[4:].encode(),
+        b"3 2 // tiny\n" + STANDARD[4:].replace(" ", ", ").encode(),
+        re.sub(r"\d", lambda digit: f"{int(digit[0]):.18e}", STANDARD).encode(),  # as NumPy saves it
+        b'"3";"2";"";""\n0;3,0;1;2\n0;1;1;4,00\n1;2;0;2',
         b"3\t2\r1\t3\t2\t2\t-1\t-1\r1\t1\t2\t4\t-1\t-1\r2\t2\t1\t2\t-1\t-1\r",
     ],
 )
@@ -103,6 +110,14 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
         (STANDARD.replace("1 4", "2 4"), "line 3: machine 2 is not one of 0 to 1"),
         (STANDARD.replace("1 4", "1 -4"), "negative"),
         (TAILLARD[:-4], "Taillard's 6 lines"),
+        ("1,4\n0,3,1,,2,,3,4", "line 2: a cell between two numbers is empty"),
+        ("1\t4\n0\t3\t1\t\t2\t\t3\t4", "line 2: a cell between two numbers is empty"),
+        ("1 3\n0 3 1 2,5 2 1,5", "line 2: its numbers can be read in two ways"),
+        ("1;2\n0;3;1;1,200", "line 2: its numbers can be read in two ways"),
+        ("1;2\n0;3;1;1.200", "line 2: its numbers can be read in two ways"),
+        ("1,3\n0,3,1,2,#N/A,4", "line 2: '#N/A' is no number"),
+        ("2 3 1.5\n2 1 1 5 2 2 3 3 4\n1 2 1 6 3 2", r"flexible job shop \(.fjs\), which is not supported"),
+        ("1 1000000000000\n0 3", "expected 1 lines"),
         ("", "no line of numbers"),
     ],
 )
@@ -110,6 +125,11 @@ def test_a_faulty_file_is_refused_with_the_cause(text, message, tmp_path):
     (tmp_path / "shop").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_instance(tmp_path / "shop")
+
+
+def test_a_comma_between_semicolons_is_a_decimal_mark(tmp_path):
+    (tmp_path / "shop").write_text("1;6\n0;3;1;2,5;2;1,5;3;4;4;4;5;2")
+    assert read_instance(tmp_path / "shop").durations.tolist() == [[3, 2.5, 1.5, 4, 4, 2]]
 
 
 def test_weights_from_random_shops_schedule_a_file_of_another_size(tmp_path, capsys):

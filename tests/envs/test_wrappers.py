@@ -43,5 +43,5 @@ def test_a_wrapper_can_be_named_as_the_env(tmp_path):
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match="zero or negative"):
         IllegalActionPenalty("envs:Maze-v0", penalty=1)
-    with pytest.raises(ValueError, match="needs action_masks"):
+    with pytest.raises(ValueError, match="no mask in method:action_masks"):
         MaskAsObservation("CartPole-v1").reset()

@@ -11,24 +11,9 @@ Each unit has the same 86 orders, and a cell is y * size + x.
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from envs.microrts import (
-    ATTACK,
-    BARRACKS,
-    BASE,
-    DIRECTIONS,
-    ENEMY,
-    HARVEST,
-    MOVE,
-    NOOP,
-    PILE,
-    PRODUCE,
-    RETURN,
-    SELF,
-    WORKER,
-)
-from envs.microrts_engine import find_engine, hidden_field, start_jvm
+from envs.microrts.board import BARRACKS, BASE, ENEMY, HEAVY, LIGHT, PILE, RANGED, SELF, WORKER, units_on
+from envs.microrts.engine import find_engine, hidden_field, start_jvm
+from envs.microrts.orders import ATTACK, DIRECTIONS, HARVEST, MOVE, NOOP, PRODUCE, RETURN
 
 BOTS = {
     "RandomBiased": "ai.RandomBiasedAI",
@@ -40,7 +25,6 @@ BOTS = {
     "WorkerDefense": "ai.abstraction.WorkerDefense",
     "Passive": "ai.PassiveAI",
 }
-LIGHT, HEAVY, RANGED = 5, 6, 7
 COSTS = {BASE: 10, BARRACKS: 5, WORKER: 1, LIGHT: 2, HEAVY: 2, RANGED: 2}
 PRODUCTS = {BASE: (WORKER,), BARRACKS: (LIGHT, HEAVY, RANGED), WORKER: (BASE, BARRACKS)}
 RANGES = {WORKER: 1, LIGHT: 1, HEAVY: 1, RANGED: 3}  # of the units that move and attack
@@ -62,14 +46,6 @@ ORDERS += [Order(ATTACK, dy, dx) for dy in range(-3, 4) for dx in range(-3, 4)]
 NUMBERS = {order: number for number, order in enumerate(ORDERS)}
 
 
-class Unit(NamedTuple):
-    hit_points: int
-    load: int
-    owner: int
-    type: int
-    doing: int  # the kind of its order
-
-
 class Engine:
     """The Java classes, and the start of a game on the map of this size."""
 
@@ -83,9 +59,8 @@ class Engine:
         self.player_action = self.find("rts.PlayerAction")
         self.types = self.find("rts.units.UnitTypeTable")()
         path = folder / f"maps/{size}x{size}/basesWorkers{size}x{size}.xml"
-        self.start = self.find("rts.GameState")(
-            self.find("rts.PhysicalGameState").load(str(path), self.types), self.types
-        )
+        board = self.find("rts.PhysicalGameState").load(str(path), self.types)
+        self.start = self.find("rts.GameState")(board, self.types)
 
     def action(self, order: Order, y: int, x: int) -> Any:
         if order.kind == NOOP:
@@ -120,9 +95,7 @@ class Game:
         self.look()
 
     def look(self) -> None:
-        planes = np.asarray(memoryview(self.state.getMatrixObservation())).reshape(len(Unit._fields), -1)
-        [cells] = planes[Unit._fields.index("type")].nonzero()
-        self.units = dict(zip(cells.tolist(), map(Unit._make, planes[:, cells].T.tolist())))
+        self.units = units_on(self.state)
         usage = self.state.getResourceUsage()  # what the orders in progress have claimed
         self.claimed = {int(cell) for cell in usage.getPositionsUsed().toArray()}
         self.money = int(self.state.getPlayer(0).getResources() - usage.getResourcesUsed(0))

@@ -1,9 +1,6 @@
 """The mining task of Huang and Ontañón's paper on invalid action masking (arXiv 2006.14171), on the real microRTS.
 
-The engine is Java and GPL-3.0, so it is an optional install; docs/microrts.md is the manual.
-
-    pip install JPype1
-    pip install --no-deps gym-microrts==0.1.3
+The engine is Java and GPL-3.0, so it is an optional install; docs/microrts.md says how.
 """
 
 import functools
@@ -14,8 +11,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.microrts_engine import JVM_OPTIONS as JVM_OPTIONS
-from envs.microrts_engine import find_engine, hidden_field, refuse_forked_jvm, start_jvm
+from envs.microrts.board import BASE, ENEMY, PILE, SELF, WORKER, draw, units_on
+from envs.microrts.engine import find_engine, hidden_field, refuse_forked_jvm, start_jvm
+from envs.microrts.orders import DIRECTIONS, HARVEST, MOVE, NOOP, RETURN
 
 MAPS = {
     4: "maps/4x4/basesWorkers4x4.xml",
@@ -27,13 +25,8 @@ MAX_STEPS = 200
 TICKS = 10  # of the game in one step: the time of one move, harvest or return
 
 # The engine describes a cell by five integers, and each becomes a one-hot group of the observation.
-HIT_POINTS, RESOURCES, OWNER, UNIT_TYPE, CURRENT_ACTION = range(5)
 GROUP_SIZES = np.array([5, 5, 3, 8, 6])
 GROUP_STARTS = GROUP_SIZES.cumsum() - GROUP_SIZES
-SELF, ENEMY = 1, 2
-PILE, BASE, BARRACKS, WORKER = 1, 2, 3, 4
-NOOP, MOVE, HARVEST, RETURN, PRODUCE, ATTACK = range(6)
-DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))  # (dy, dx): up, right, down, left
 
 # The paper's name for each of the engine's counters.
 COUNTERS = {
@@ -133,9 +126,9 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
             if getattr(invalid, name):
                 self._totals[key] += 1
                 reward += self.r_invalid
-        if kind != NOOP or any(unit[CURRENT_ACTION] != NOOP for unit in self._units.values()):  # or nothing changed
+        if kind != NOOP or any(unit.doing != NOOP for unit in self._units.values()):  # or nothing changed
             self._observe()
-        terminated = all(unit[UNIT_TYPE] != PILE for unit in self._units.values())
+        terminated = all(unit.type != PILE for unit in self._units.values())
         return self._obs.copy(), reward, terminated, self._steps >= MAX_STEPS, dict(self._totals)
 
     def action_masks(self) -> np.ndarray:
@@ -171,22 +164,8 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         return mask
 
     def render(self) -> Any:
-        """Blue is ours, red the enemy's and green a pile. Mobile units are small, with a green dot for a load."""
-        if self.render_mode is None:
-            return None
         self._require_game()
-        side = 480 // self.size
-        frame = np.full((self.size, side, self.size, side, 3), 235, dtype=np.uint8)  # (y, row, x, column, rgb)
-        frame[:, 0] = frame[:, :, :, 0] = 200
-        colours = ((60, 160, 80), (50, 100, 210), (210, 70, 60))  # by owner
-        for cell, (_, load, owner, unit_type, _) in self._units.items():
-            tile = frame[cell // self.size, :, cell % self.size]  # (side, side, 3)
-            margin = side // 4 if unit_type >= WORKER else side // 12
-            tile[margin:-margin, margin:-margin] = colours[owner]
-            if load:
-                margin = 2 * side // 5
-                tile[margin:-margin, margin:-margin] = colours[0]
-        return frame.reshape(480, 480, 3)
+        return draw(self._units, self.size) if self.render_mode else None
 
     def close(self) -> None:
         self._client = None  # the JVM stays: JPype cannot start a second one in the same process
@@ -223,21 +202,18 @@ class MicrortsMiningEnv(gym.Env[np.ndarray, np.ndarray]):
         return values
 
     def _observe(self) -> None:
-        # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
-        planes = np.asarray(memoryview(self._game.getMatrixObservation())).reshape(len(GROUP_SIZES), -1)  # (5, cells)
-        (cells,) = planes[UNIT_TYPE].nonzero()
-        self._units = dict(zip(cells.tolist(), zip(*planes.take(cells, 1).tolist())))  # cell -> its five integers
+        self._units = units_on(self._game)
         obs = self._empty_map.copy()
         for cell, unit in self._units.items():  # there are few, and a pass over all cells would take longer
             obs[cell] = _one_hot(unit)
         self._obs = obs.reshape(self.size, self.size, -1)
 
     def _idle_units(self, owner: int) -> list[int]:
-        return [cell for cell, unit in self._units.items() if unit[OWNER] == owner and unit[CURRENT_ACTION] == NOOP]
+        return [cell for cell, unit in self._units.items() if unit.owner == owner and unit.doing == NOOP]
 
     def _sources(self) -> list[int]:
         # A busy unit of our own is the one source whose no-op the engine does not count as invalid.
-        return self._idle_units(SELF) or [next((cell for cell, unit in self._units.items() if unit[OWNER] == SELF), 0)]
+        return self._idle_units(SELF) or [next((cell for cell, unit in self._units.items() if unit.owner == SELF), 0)]
 
 
 def scripted_worker(obs: np.ndarray) -> np.ndarray:

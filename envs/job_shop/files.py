@@ -5,16 +5,19 @@ Both start with a line that gives the numbers of jobs and of machines. Then come
     standard    a line for each job: machine, duration, machine, duration, ...
     Taillard    a line of durations for each job, and then a line of machines for each job
 
-Machines count from 0 or from 1. Comments after #, lines of words, and commas or semicolons between numbers are fine.
+Machines count from 0 or from 1. Comments after #, % or //, lines of words, and a header in words are fine. Spaces,
+tabs, commas or semicolons part the numbers. Between tabs or semicolons, a comma is a decimal mark.
 """
 
+import csv
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-NUMBER = re.compile(r"-?\d+(\.\d*)?")
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d\d?)?")
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|//|(?<!\d)%")  # but no spreadsheet's #N/A or #REF!
 
 
 class Instance(NamedTuple):
@@ -27,17 +30,60 @@ class Line(NamedTuple):
     numbers: list[float]
 
 
+def words_of(text: str) -> list[str]:
+    """An empty cell between two others is an empty word."""
+    delimiter = next((mark for mark in ";\t" if mark in text), ",")
+    [cells] = csv.reader([text.strip(delimiter + " \t\x1a")], delimiter=delimiter, skipinitialspace=True)
+    words = [word for cell in cells for word in cell.split() or [""]]
+    return " ".join(words).strip().split(" ") if any(words) else []
+
+
+def is_ambiguous(text: str, words: list[str]) -> bool:
+    """As are "1 2,5", with two kinds of separator, and 1,200 or, where semicolons go with decimal commas, 1.200."""
+    thousands = r"[1-9]\d{0,2}[,.]\d{3}" if ";" in text else r"[1-9]\d{0,2},\d{3}"
+    is_mixed = re.search(r"\d[,;]\d", text) and re.search(r"\d[^\S\t]+\d", text)
+    return bool(is_mixed) or any(re.fullmatch(thousands, word) for word in words)
+
+
+def sizes_in_words(text: str) -> list[float] | None:
+    """From a header like "4 jobs 3 machines", "machines: 3, jobs: 4" or "4 3 (the small shop)"."""
+    numbers = [float(digits) for digits in re.findall(r"\b\d+\b", text)]
+    labels = re.findall("job|machine", text.lower())
+    if len(numbers) == 2 and sorted(labels) == ["job", "machine"]:
+        return numbers if labels[0] == "job" else numbers[::-1]
+    return numbers[:2] if re.match(r"\s*\d+[\s,;]+\d+[\s,;]", text) else None
+
+
 def lines_of_numbers(path: Path) -> list[Line]:
     lines = []
+    header = None  # in words
     for number, text in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), start=1):
-        words = re.findall(r'[^\s,;"\x1a]+', text.partition("#")[0])
-        numeric = [word for word in words if NUMBER.fullmatch(word)]
+        text = COMMENT.split(text)[0]
+        words = words_of(text)
+        slips = [word for word in words if not NUMBER.fullmatch(word)]
         place = f"{path}, line {number}"
-        if words and numeric == words:
-            lines.append(Line(place, [float(word) for word in words]))
-        elif lines and len(numeric) > len(words) / 2:  # a row with a slip in it, and no title
-            raise ValueError(f"{place}: {next(word for word in words if word not in numeric)!r} is no number")
-    return lines
+        if words and not any(slips):
+            if slips:
+                raise ValueError(f"{place}: a cell between two numbers is empty. Fill it, or close the gap")
+            if is_ambiguous(text, words):
+                raise ValueError(f"{place}: its numbers can be read in two ways. Write them like 2.5 and 1200")
+            lines.append(Line(place, [float(word.replace(",", ".")) for word in words]))
+        elif lines and len(slips) < len(words) / 2:  # a row with a slip in it, and no title
+            raise ValueError(f"{place}: {next(filter(None, slips))!r} is no number")
+        elif not lines and (sizes := sizes_in_words(text)):
+            header = Line(place, sizes)
+    is_title = header and lines and len(lines[0].numbers) == 2 and lines[0].numbers == header.numbers
+    return lines if header is None or is_title else [header, *lines]
+
+
+def is_flexible(numbers: list[float]) -> bool:
+    """Whether a row is a count of operations, and for each a count of machines with a pair of numbers for each."""
+    position = 1
+    operations = 0
+    while position < len(numbers) and numbers[position] >= 1:
+        position += 1 + 2 * int(numbers[position])
+        operations += 1
+    return position == len(numbers) and operations == numbers[0]
 
 
 def standard_rows(lines: list[Line]) -> tuple[list[Line], list[Line]]:
@@ -58,8 +104,8 @@ def checked(machines: list[Line], durations: list[Line], num_machines: int) -> I
     shape = (len(machines), max(len(line.numbers) for line in machines))
     instance = Instance(np.full(shape, -1), np.zeros(shape))
     for job, (route, times) in enumerate(zip(machines, durations)):
-        if unknown := set(route.numbers) - set(range(first, first + num_machines)):
-            last = first + num_machines - 1
+        last = first + num_machines - 1
+        if unknown := [each for each in route.numbers if not (first <= each <= last and each.is_integer())]:
             raise ValueError(f"{route.place}: machine {min(unknown):g} is not one of {first} to {last}")
         if min(times.numbers) < 0:
             raise ValueError(f"{times.place}: a duration of {min(times.numbers):g} is negative")
@@ -77,6 +123,8 @@ def first_instance(lines: list[Line]) -> tuple[Instance, list[Line]]:
     jobs, num_machines = map(int, sizes)
     if len(rest) < jobs:
         raise ValueError(f"{header.place} announces {jobs} jobs, but only {len(rest)} lines of numbers follow")
+    if all(is_flexible(line.numbers) for line in rest[:jobs]) and any(line.numbers[0] > 1 for line in rest[:jobs]):
+        raise ValueError(f"{header.place}: this is a flexible job shop (.fjs), which is not supported")
     widths = [len(line.numbers) for line in rest[: 2 * jobs]]
     if max(widths[:jobs]) > num_machines:
         return checked(*standard_rows(rest[:jobs]), num_machines), rest[jobs:]

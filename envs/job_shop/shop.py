@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.job_shop_files import Instance, read_instance
+from envs.job_shop.files import Instance, read_instance
 
 # A job's row. Times are in mean durations, and a slack is the lead over the bound. A finished job's row is zero.
 FEATURES = (

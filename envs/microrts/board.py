@@ -1,12 +1,29 @@
-"""Draws a board of microRTS."""
+"""What stands on a board of microRTS, in the engine's numbering, and a picture of it."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from envs.microrts import BARRACKS, BASE, PILE, WORKER
-from envs.microrts_game import HEAVY, LIGHT, RANGED, Unit
-
-SIDE = 320  # pixels
+SELF, ENEMY = 1, 2
+PILE, BASE, BARRACKS, WORKER, LIGHT, HEAVY, RANGED = range(1, 8)
+SIDE = 480  # pixels, which every size of board divides
 COLOURS = ((0, 158, 115), (0, 114, 178), (213, 94, 0))  # by owner: nobody, we, the bot
+
+
+class Unit(NamedTuple):
+    hit_points: int
+    load: int
+    owner: int
+    type: int
+    doing: int  # the kind of its order
+
+
+def units_on(state: Any) -> dict[int, Unit]:
+    """By cell, y * size + x, from one of the engine's game states."""
+    # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
+    planes = np.asarray(memoryview(state.getMatrixObservation())).reshape(len(Unit._fields), -1)  # (5, cells)
+    [cells] = planes[Unit._fields.index("type")].nonzero()
+    return dict(zip(cells.tolist(), map(Unit._make, planes.take(cells, 1).T.tolist())))
 
 
 def draw(units: dict[int, Unit], size: int) -> np.ndarray:
