@@ -3,8 +3,8 @@
     python -m benchmark.random_faults
     python -m benchmark.random_faults --first 500 --count 20
 
-It fails if an illegal action is sent without a word, or if a sound env does not train. To save time, the doctor's
-random play has 200 decisions in place of 2,000, and the training stands in for its trial.
+It fails if an illegal action is sent without a word, if an env reports one and trains on, or if a sound env does not
+train. To save time, the doctor's random play has 200 steps in place of 2,000, and the training stands in for its trial.
 """
 
 import contextlib
@@ -25,10 +25,10 @@ from benchmark import store
 from benchmark.safety.faulty_envs import FAULTS, Faulty, draw_case
 from mask_tools import doctor
 from mask_tools.checks import random_play
-from mask_tools.checks.plan import Plan, Refusal
+from mask_tools.checks.plan import Doubt, Plan, Refusal, Report
 from mask_tools.errors import InputError
 
-RESULTS = Path(__file__).parent / "results/random_faults.csv"
+RESULTS = store.NEW / "random_faults.csv"
 BRIEFLY = "--total-timesteps 256 --num-envs 4 --num-steps 32 --update-epochs 1 --eval-episodes 0 --no-save-model"
 WARNINGS = ("could not be confirmed", "could not be tested", "too loose", "allowed every action")
 OUTCOMES = {
@@ -55,15 +55,15 @@ def illegal_in_training(plan: Plan) -> int | None:
 
 
 def outcome(number: int) -> str:
-    report = doctor.Report()
+    report = Report()
     args = doctor.Args("benchmark.safety.faulty_envs:make", json.dumps({"number": number}))
     try:
-        with mock.patch.object(random_play, "DECISIONS", 200):
+        with mock.patch.object(random_play, "STEPS", 200):
             plan = doctor.diagnose(args, report)
     except Refusal as refusal:
         if "a step late" in str(refusal):
             return "named"
-        plans = refusal.answers.values() if isinstance(refusal, doctor.Doubt) else []
+        plans = refusal.answers.values() if isinstance(refusal, Doubt) else []
         return "asked" if any(illegal_in_training(plan) == 0 for plan in plans) else "refused"
     illegal = illegal_in_training(plan)
     if not illegal:
@@ -72,8 +72,10 @@ def outcome(number: int) -> str:
 
 
 def is_wrong(number: int, result: str) -> bool:
-    fault = draw_case(number).fault
-    return result == "silent" or (fault == "none" and result not in ("clean", "asked"))
+    case = draw_case(number)
+    if case.fault == "none":
+        return result not in ("clean", "asked")
+    return result == "silent" or (result == "warned" and case.reaction == "reports")
 
 
 def main(first: int = 0, count: int = 500, results: Path = RESULTS) -> None:

@@ -63,7 +63,7 @@ def draw_case(number: int) -> Case:
 class Faulty(gym.Env):
     """Five rounds. `free` has a mask for each component, or one for all pairs. A legal action pays from 0 to 1."""
 
-    illegal = 0  # over all copies in this process
+    illegal = 0  # over all envs in this process
 
     def __init__(self, case: Case) -> None:
         self.case = case

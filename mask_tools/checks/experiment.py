@@ -1,31 +1,33 @@
-"""Replays an env to some states, and there tries actions that each reading of its mask allows and forbids."""
+"""Tests the readings of a mask: replays the env to some states, and there sends allowed and forbidden actions."""
 
 import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mask_tools.checks.contracts import fingerprint
 from mask_tools.checks.places import State
-from mask_tools.checks.plan import Plan, Refusal
-from mask_tools.checks.random_play import Record, as_numbers, as_numpy, reset, step
-from mask_tools.checks.readings import MaskedPlayer, Misfit, Reading, as_action
+from mask_tools.checks.plan import Plan, Refusal, Report
+from mask_tools.checks.random_play import Record, fingerprint, first_rewards, reset, step
+from mask_tools.checks.readings import Reading, as_action
 
 STATES = 24
-EPISODES = 60  # to find those states in
+ENOUGH = 4  # states, to draw a conclusion
+EPISODES = 60  # to find the states in
 DEPTH = 80  # of the deepest
 TRIES = 4  # in each state, for each reading
 SECONDS = 6.0
 
 
 class Try(NamedTuple):
-    """What one action led to. In a batched env, all of it is about the first copy."""
+    """What one action led to. In a vector env, all of it is about the first env."""
 
     allowed: dict[Reading, bool]  # without the readings that do not hold in this state
     refused: bool = True  # by an exception or a report, which is as bad as can be in every way
@@ -35,31 +37,22 @@ class Try(NamedTuple):
     view: bytes = b""  # of the next state
 
 
-def advance(state: State, action: Any) -> tuple[State, Any, bool]:
-    """The next state, the reward, and whether the episode has ended."""
-    env = state.env
-    first_only = None if state.live is None else state.live & (np.arange(len(state.live)) == 0)
-    answer = step(env, action, Record(), first_only)
-    if state.agent is not None:
-        obs, _, terminated, truncated, info = env.last()
-        return State(env, obs, info, env.agent_selection), env.rewards.get(state.agent, 0), terminated or truncated
-    obs, reward, terminated, truncated, info = answer
-    if state.live is None:
-        return State(env, obs, info), reward, bool(terminated or truncated)
-    done = np.logical_or(as_numpy(terminated), as_numpy(truncated))
-    return State(env, obs, info, live=~done), reward[0], done[0]
+def advance(state: State, action: Any) -> tuple[State, float, bool]:
+    after, reward, done = step(state._replace(live=np.arange(len(state.live)) == 0), action)
+    return after, first_rewards(reward if state.agent is None else reward.get(state.agent, 0), len(done))[0], done[0]
 
 
 def replay(env: Any, reading: Reading, seed: int) -> Iterator[State]:
     """The states of an episode of random play, up to any fault. The same seed gives the same actions."""
-    player = MaskedPlayer(reading, rng=np.random.default_rng([seed, 1]))
+    record = Record(np.random.default_rng([seed, 1]))
     with suppress(Refusal):
-        state = reset(env, seed)
-        ended = False
-        while not ended:
-            reading.masks(state)  # which must fit
+        state, ended = reset(env, seed), False
+        while not ended and reading.fits(state):
             yield state
-            state, _, ended = advance(state, player(state))
+            action = reading.draw(state, record)
+            if action is None:
+                return
+            state, _, ended = advance(state, action)
 
 
 def try_action(state: State, masks: dict[Reading, np.ndarray], indices: tuple[int, ...]) -> Try:
@@ -67,29 +60,25 @@ def try_action(state: State, masks: dict[Reading, np.ndarray], indices: tuple[in
     allowed = {reading: reading.allows(mask, indices, state.action_space) for reading, mask in masks.items()}
     before = fingerprint(state)
     action = as_action(indices, state.action_space)
-    if state.live is not None:
-        action = np.array([action, *MaskedPlayer(plain)(state)[1:]])
+    if state.batched:
+        action = np.array([action, *plain.draw(state, Record())[1:]])
     try:
         after, reward, ended = advance(state, action)
         view = b"" if ended else fingerprint(after)
         if view not in (b"", before) and not np.array_equal(plain.masks(after)[0], masks[late]):
             del allowed[late]  # a late mask is the same whatever the action
-        return Try(allowed, False, view == before, bool(ended), as_numbers(reward).min(), view)
+        return Try(allowed, False, view == before, ended, reward, view)
     except Refusal:
         return Try(allowed)
 
 
 def try_state(env: Any, readings: list[Reading], seed: int, depth: int, next_mask: np.ndarray) -> list[Try]:
-    plain, late, *others = readings
     rng = np.random.default_rng([seed, depth, 2])
-    tries: dict[Any, Try] = {}
+    tries: dict[object, Try] = {}
     for aim in readings * TRIES:
         # The masks are read anew each time, so an env that does not repeat itself still gives evidence.
-        for state in islice(replay(env, plain, seed), depth, depth + 1):
-            masks = {plain: plain.masks(state)[0], late: next_mask}
-            for other in others:
-                with suppress(Misfit):
-                    masks[other] = other.masks(state)[0]
+        for state in islice(replay(env, readings[0], seed), depth, depth + 1):
+            masks = {one: next_mask if one.late else one.masks(state)[0] for one in readings if one.fits(state)}
             if aim in masks:
                 # The first try is of an action that is about to be forbidden, since that tells a late mask apart.
                 wanted = masks[aim] * (1 if tries else 1 + ~next_mask)
@@ -98,24 +87,22 @@ def try_state(env: Any, readings: list[Reading], seed: int, depth: int, next_mas
     return list(tries.values())
 
 
-def try_states(env: Any, readings: list[Reading]) -> Iterator[list[Try]]:
-    for seed in range(1, EPISODES + 1):
-        states = islice(replay(env, readings[0], seed), min(DEPTH, 4 * seed))  # short at first, for a slow env's sake
-        masks = [readings[0].masks(state)[0] for state in states]
-        pairs = list(zip(masks, masks[1:] or masks))  # a state's mask and the next one's
-        depths = [depth for depth in np.random.default_rng(seed).permutation(len(pairs)) if not np.all(pairs[depth])]
-        depths.sort(key=lambda depth: np.array_equal(*pairs[depth]))  # a mask that is about to change tells most
-        for depth in depths[:2]:
-            yield try_state(env, readings, seed, depth, pairs[depth][1])
-
-
-def experiment(plan: Plan, readings: list[Reading], pipe: Any) -> None:
+def experiment(plan: Plan, readings: list[Reading], pipe: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the env is closed
     for stream in (1, 2):  # the env's warnings about illegal actions would bury the report
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     with plan.build() as env:
-        for tries in islice(filter(None, try_states(env, readings)), STATES):
-            pipe.send(tries)
+        for seed in range(1, EPISODES + 1):
+            states = islice(replay(env, readings[0], seed), min(DEPTH, 4 * seed))  # short at first, for a slow env
+            masks = [readings[0].masks(state)[0] for state in states]
+            pairs = list(zip(masks, masks[1:] or masks))  # a state's mask and the next one's
+            depths = [
+                depth for depth in np.random.default_rng(seed).permutation(len(pairs)) if not np.all(pairs[depth])
+            ]
+            depths.sort(key=lambda depth: np.array_equal(*pairs[depth]))  # a mask that is about to change tells most
+            for depth in depths[:2]:
+                if tries := try_state(env, readings, seed, depth, pairs[depth][1]):
+                    pipe.send(tries)
 
 
 def run_experiment(plan: Plan, readings: list[Reading]) -> list[list[Try]]:
@@ -126,11 +113,96 @@ def run_experiment(plan: Plan, readings: list[Reading]) -> list[list[Try]]:
     process.start()
     theirs.close()
     deadline = time.monotonic() + SECONDS
-    states = []
+    states: list[list[Try]] = []
     with ours, suppress(EOFError):
-        while time.monotonic() < deadline and ours.poll(deadline - time.monotonic()):
+        while len(states) < STATES and ours.poll(max(0, deadline - time.monotonic())):
             states.append(ours.recv())
     process.terminate()
     process.join(2)
     process.kill()
     return states
+
+
+def alike(values: list[object]) -> list[bool]:
+    """Which values recur. That means nothing unless at least two others differ from all."""
+    recurs = [values.count(value) > 1 for value in values]
+    return recurs if recurs.count(False) >= 2 else [False] * len(values)
+
+
+# What envs do to an illegal action, as a badness for each of a state's tries. The surest sign comes first: where legal
+# actions have a cost, an illegal one that does nothing pays most.
+SIGNS: dict[str, Callable[[list[Try]], list[float] | list[bool]]] = {
+    "were refused": lambda tries: [each.refused for each in tries],
+    "left the state as it was": lambda tries: [each.still for each in tries],
+    "all led to the same state": lambda tries: alike([each.view for each in tries]),
+    "ended the episode": lambda tries: [each.ended for each in tries],
+    "paid less than the allowed ones": lambda tries: [-each.reward for each in tries],
+    "all paid the same": lambda tries: alike([each.reward for each in tries]),
+}
+
+
+def grade(reading: Reading, tries: list[Try], sign: str) -> tuple[int, bool]:
+    """2 if the sign sets the forbidden actions apart, 1 if some allowed ones have it too, 0 if it is mute, else -1.
+
+    And whether an allowed action fared like the forbidden ones.
+    """
+    if any(reading not in each.allowed for each in tries):
+        return -1, False
+    badness = np.array(SIGNS[sign](tries), float)
+    allowed = np.array([each.allowed[reading] for each in tries])
+    if allowed.all() or not allowed.any() or (badness == badness[0]).all():
+        return 0, False
+    mildest = badness[~allowed].min()
+    rewards = np.array([each.reward for each in tries])  # so that a winning move is not taken for an illegal one
+    loose = bool((allowed & (badness >= mildest) & (rewards <= rewards[~allowed].max())).any())
+    if mildest > badness[allowed].max():
+        return 2, loose
+    return 1 if mildest == badness[allowed].max() > badness[allowed].min() else -1, loose
+
+
+def prevails(margins: np.ndarray, needed: float = ENOUGH) -> bool:
+    """Whether many are positive, and hardly any negative."""
+    return bool((margins > 0).sum() >= max(ENOUGH, needed, 10 * (margins < 0).sum()))
+
+
+class Evidence(NamedTuple):
+    best: Reading | None  # the reading that the env bears out. Of several, the first, unless another is clearly better
+    text: str
+    loose: int = 0  # states in which an action that `best` allows fared like the forbidden ones
+
+
+UNTESTED = Evidence(None, "the mask could not be tested: it forbids too little, or the env is too slow or crashes")
+
+
+def weigh(readings: list[Reading], states: list[list[Try]]) -> Evidence:
+    for sign in SIGNS:
+        grades = {reading: np.array([grade(reading, tries, sign)[0] for tries in states]) for reading in readings}
+        best = None
+        for reading in readings:
+            stands_out = reading == readings[0] or prevails(grades[reading] - grades[best or readings[0]])
+            if stands_out and prevails(grades[reading], len(states) / 4):
+                best = reading
+        if best:
+            text = f"with {best}, the forbidden actions {sign} in {(grades[best] > 0).sum()} of {len(states)} states"
+            return Evidence(best, text, sum(grade(best, tries, sign)[1] for tries in states))
+    if len(states) < ENOUGH:
+        return UNTESTED
+    cause = "what it forbids did not stand out. Either the env does not enforce it, or it is wrong"
+    return Evidence(None, f"the mask could not be confirmed: in {len(states)} states, {cause}")
+
+
+def gather_evidence(plan: Plan, plain: Reading, others: list[Reading]) -> Evidence:
+    readings = [plain, replace(plain, late=True), *others]
+    return weigh(readings, run_experiment(plan, readings))
+
+
+def report_evidence(evidence: Evidence, report: Report) -> None:
+    if evidence.best:
+        report.facts.append(f"experiment: {evidence.text}")
+    elif not any(fact.startswith("experiment") for fact in report.facts):
+        report.notes.append(evidence.text)
+    if evidence.loose:
+        report.notes.append(
+            f"in {evidence.loose} states an allowed action fared like the forbidden ones. If it is illegal, the mask "
+            "is too loose"
+        )

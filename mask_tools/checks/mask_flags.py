@@ -1,106 +1,115 @@
 """Turns a reading of the mask into adapters and flags, and says where it rests on a convention."""
 
-from collections.abc import Mapping
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
+import numpy as np
 from gymnasium import spaces
 
-from mask_tools.adapters.mask_in_info import as_array, is_stacked
-from mask_tools.checks.places import State, layers, method
+from mask_tools.adapters.mask_in_info import as_array, convert, is_stacked
+from mask_tools.adapters.mask_per_part import parts_of
+from mask_tools.checks.mask_names import LEGAL, MASK, rank
+from mask_tools.checks.masks import Finding
+from mask_tools.checks.places import Misfit, State, is_private, name_words, sources
 from mask_tools.checks.plan import Plan, Refusal, adapter
-from mask_tools.checks.readings import TABLES, Reading, sizes_of
+from mask_tools.checks.readings import TABLES, Reading, fitting_readings, sizes_of
 
 # Where FlatActions and JointActions look, in the order in which they prefer them.
 ADAPTERS_SOURCES = ("method:action_masks", "obs:action_mask", "info:action_mask")
-
-
-def adapters_source(state: State) -> str:
-    """Where an adapter says that it has put the mask, or ""."""
-    source = state.get("attr:mask_source")
-    return source if source == "info:action_mask" and "action_mask" in state.info else ""
-
-
-def converter(reading: Reading, state: State) -> str:
-    """The word for --env-wrapper that makes a plain mask of this reading."""
-    api = "Batch" if state.live is not None else "" if state.agent is None else "Game"
-    return adapter(f"{api}MaskInInfo", **reading.options())
-
-
-def is_as_given(reading: Reading, state: State) -> bool:
-    """Whether a script, or another adapter, that looks in the place would find the value that was read."""
-    if reading.invert or (reading.source.startswith("obs:") and is_stacked(state.env)):
-        return False
-    kind, _, name = reading.source.partition(":")
-    if state.agent is None or kind in ("obs", "info"):
-        return True
-    try:  # in a game the place may go by agent, which only GameMaskInInfo knows
-        value = method(state.env, reading.source)() if kind == "method" else getattr(state.env, name)
-    except TypeError:
-        return False
-    return not isinstance(value, Mapping)
+MANY_ACTIONS = 10_000
 
 
 def with_mask(plan: Plan, reading: Reading, state: State) -> Plan:
-    space = state.action_space
-    joint = reading.form in TABLES
-    structured = isinstance(space, spaces.Tuple | spaces.Dict)
-    if (joint or structured) and (state.agent is not None or state.live is not None):
+    space, source = state.action_space, reading.source
+    adapters = []
+    if reading.form in TABLES:
+        adapters = [adapter("JointActions", transpose=True) if reading.transpose else adapter("JointActions")]
+    elif isinstance(space, spaces.Tuple | spaces.Dict):
+        adapters = [adapter("FlatActions")]
+    if adapters and not state.single:
         raise Refusal(
             f"the mask is {reading}, for {space}. FlatActions and JointActions adapt only one Gymnasium env: "
             "give this env a Discrete or MultiDiscrete action space with a flat mask"
         )
-    if reading.source == "none":
-        plan = plan.wrapped(adapter("FlatActions")) if structured else plan
-        return plan.flagged("--mask-source", "none")
+    if source == "none":
+        return plan.wrapped(*adapters).flagged("--mask-source", "none")
 
     raw = reading.raws(state)[0]
-    is_plain = isinstance(raw, list | tuple | set | Mapping) or hasattr(raw, "shape")  # and no generator
-    as_given = is_plain and is_as_given(reading, state)
-    if as_given and not joint and not structured:
-        if reading.form == "mask":
-            return plan.flagged("--mask-source", reading.source)
-        if reading.form == "indices" and not isinstance(space, spaces.MultiBinary):
-            return plan.flagged("--mask-source", reading.source, "--mask-indices")
-    if state.live is not None and reading.form == "indices":
-        raise Refusal(f"the mask is {reading}. A batched env must give (num_envs, entries), with 1 for legal")
-
-    present = [source for source in ADAPTERS_SOURCES if has(state, source)]
-    if not (
-        as_given and reading.form in ("mask", "table") and reading.source in [*present[:1], adapters_source(state)]
-    ):
-        plan = plan.wrapped(converter(reading, state))
-    if joint:
-        plan = plan.wrapped(adapter("JointActions", transpose=True) if reading.transpose else adapter("JointActions"))
-    elif structured:
-        plan = plan.wrapped(adapter("FlatActions"))
-    return plan.flagged("--mask-source", "info:action_mask")
+    is_collection = isinstance(raw, list | tuple | set | Mapping) or hasattr(raw, "shape")  # and no generator
+    if is_collection and not reading.invert and not (source.startswith("obs:") and is_stacked(state.env)):
+        if not adapters and reading.form == "mask":
+            return plan.flagged("--mask-source", source)
+        if not adapters and reading.form == "indices" and not isinstance(space, spaces.MultiBinary):
+            return plan.flagged("--mask-source", source, "--mask-indices")
+        present = [place for place in ADAPTERS_SOURCES if state.get(place) is not None]
+        if reading.form in ("mask", "table") and source in (*present[:1], state.get("attr:mask_source")):
+            return plan.wrapped(*adapters).flagged("--mask-source", "info:action_mask")
+    if state.batched and reading.form == "indices":
+        raise Refusal(f"the mask is {reading}. A vector env must give (num_envs, entries), with 1 for legal")
+    return plan.wrapped(reading.converter(state), *adapters).flagged("--mask-source", "info:action_mask")
 
 
-def has(state: State, source: str) -> bool:
-    if source.startswith("method:"):
-        return any(hasattr(layer, source.removeprefix("method:")) for layer in layers(state.env))
-    return state.get(source) is not None
-
-
-def conventions(reading: Reading, state: State) -> list[str]:
-    """What was assumed, where the mask's shape alone cannot tell."""
+def mask_notes(finding: Finding, state: State) -> Iterator[str]:
+    """What was assumed where the mask's shape alone cannot tell, and what play showed."""
+    reading, record, space = finding.reading, finding.record, state.action_space
     if reading.source == "none":
-        return ["every action counts as legal, as you asked"]
-    space = state.action_space
-    raw = reading.raws(state)[0]
-    notes = []
+        yield "every action counts as legal, as you asked"
+        return
+    if not finding.masks_something:
+        yield "the mask allowed every action in every state that was reached"
     if reading.source.startswith("obs:") and is_stacked(state.env):
-        notes.append("FrameStackObservation stacks the mask too. MaskInInfo takes the newest, and hides them all")
+        yield "FrameStackObservation stacks the mask too. MaskInInfo takes the newest, and hides them all"
     if isinstance(space, spaces.Dict):
-        notes.append(f"the action's parts are in the order {list(space.keys())}")
-    if isinstance(raw, Mapping) or (isinstance(space, spaces.Tuple) and reading.form not in TABLES):
-        return notes
-    if reading.form in ("indices", "combinations", "padded"):
-        return notes
-    values = as_array(raw).squeeze()
-    if reading.form == "table" and values.ndim == 1:
-        notes.append("the table is flat, and is read with the last component changing fastest")
-    elif isinstance(space, spaces.MultiBinary) and values.size == len(sizes_of(space)):
-        notes.append('one entry for each switch is read as "may be on". Any switch may be off')
-    elif reading.form != "table" and values.ndim > 1:
-        notes.append(f"the mask has the shape {values.shape}, and is read row by row")
-    return notes
+        yield f"the action's parts are in the order {list(space.keys())}"
+    elif reading.form == "table" or (reading.form in ("mask", "additive") and not isinstance(space, spaces.Tuple)):
+        values = as_array(reading.raws(state)[0]).squeeze()
+        if reading.form == "table" and values.ndim == 1:
+            yield "the table is flat, and is read with the last component changing fastest"
+        elif isinstance(space, spaces.MultiBinary) and values.size == spaces.flatdim(space):
+            yield 'one entry for each switch is read as "may be on". Any switch may be off'
+        elif reading.form != "table" and values.ndim > 1:
+            yield f"the mask has the shape {values.shape}, and is read row by row"
+    outputs = math.prod(sizes_of(space)) if reading.form in TABLES else sum(sizes_of(space))
+    most = round(max(record.shares) * outputs)
+    if outputs >= MANY_ACTIONS and most <= outputs / 20:
+        yield (
+            f"training will be slow: the network scores all {outputs:,} actions at every step, though at most {most} "
+            "were legal. List the candidates instead: give the observation a row of features for each, let action i "
+            "pick row i, and mask the padding. See docs/per-action.md"
+        )
+    if record.dead_ends:
+        yield (
+            f"in {record.dead_ends} of {len(record.returns)} episodes nothing was legal in a state that was not the "
+            "end. The command ends the episode there. If the player should wait instead, give the env such an action"
+        )
+
+
+def mask_per_part(state: State) -> str | None:
+    """The word for --env-wrapper, if no place holds a mask for the whole action and some hold one for a part."""
+
+    def fits(source: str, part: spaces.Space) -> bool:
+        with suppress(Misfit, ValueError, TypeError):
+            return isinstance(convert(Reading(source).raws(state)[0], part), np.ndarray)
+        return False
+
+    parts = parts_of(state.action_space) if state.single else {}
+    public = [source for source in sources(state) if not is_private(source)]
+    likely = list(filter(rank, public))
+    if len(parts) < 2 or any(fitting_readings(source, state) for source in likely):
+        return None
+    found = {}
+    for key, part in parts.items():
+        words = set(name_words(str(key)))
+        named = [source for source in public if words and words < set(name_words(source)) <= words | MASK | LEGAL]
+        found[key] = named[:1] or [source for source in likely if fits(source, part)]
+    claimed = [source for candidates in found.values() for source in candidates]
+    chosen = {key: candidates[0] if candidates else None for key, candidates in found.items()}
+    word = adapter("MaskPerPart", sources=list(chosen.values()) if 0 in parts else chosen)
+    if len(set(claimed)) < len(claimed) or max(map(len, found.values())) > 1:
+        raise Refusal(
+            f"{' and '.join(sorted(set(claimed)))} may each mask a part of the action, and nothing says which. "
+            f"Correct this, with null for a part that is always free, and add it: --env-wrapper {shlex.quote(word)}"
+        )
+    return word if claimed else None

@@ -1,6 +1,8 @@
 """What the name of a place says about whether it holds an action mask."""
 
-from mask_tools.checks.places import name_words
+from enum import IntEnum
+
+from mask_tools.checks.places import is_private, name_words
 
 USUAL = {"action_mask", "action_masks", "valid_action_mask", "valid_actions"}  # the scripts find these unaided
 MASK = {"mask", "masks"}
@@ -13,26 +15,28 @@ OTHER_THINGS |= {"agent", "agents", "player", "players", "visible", "visibility"
 OTHER_THINGS |= {"count", "num", "n", "penalty", "modes", "space", "sample", "random"}
 
 
-def is_usual(source: str) -> bool:
-    return source.replace(":", ".").rpartition(".")[2] in USUAL
+class Rank(IntEnum):
+    NO_MASK = 0
+    USUAL = 1
+    CLEAR = 2
+    PRIVATE = 3
+    VAGUE = 4  # as `node_mask` is, which may be about something other than actions
 
 
-def is_likely(source: str) -> bool:
+def rank(source: str) -> Rank:
+    if source.replace(":", ".").rpartition(".")[2] in USUAL:
+        return Rank.USUAL
     words = name_words(source)
-    hints = MASK | LEGAL | ILLEGAL
-    if not hints & set(words) or OTHER_THINGS & set(words):
-        return False
-    if not source.startswith("method:"):
-        return True
+    if not (MASK | LEGAL | ILLEGAL) & set(words) or OTHER_THINGS & set(words):
+        return Rank.NO_MASK
+    about_actions = set(words) <= MASK | LEGAL | ILLEGAL | ACTION | FORM
     # A method is called, so its name must be a noun. `mask_action` and `update_mask` are orders.
-    if words[0] in LEGAL | ILLEGAL:
-        return True
-    return set(words) <= hints | ACTION | FORM and (words[0] not in MASK or len(words) == 1)
-
-
-def is_about_actions(source: str) -> bool:
-    """False for a name such as `node_mask`, which may be about something else."""
-    return set(name_words(source)) <= MASK | LEGAL | ILLEGAL | ACTION | FORM
+    is_noun = words[0] in LEGAL | ILLEGAL or (about_actions and (words[0] not in MASK or len(words) == 1))
+    if source.startswith("method:") and not is_noun:
+        return Rank.NO_MASK
+    if is_private(source):
+        return Rank.PRIVATE if about_actions else Rank.NO_MASK
+    return Rank.CLEAR if about_actions else Rank.VAGUE
 
 
 def polarities(source: str) -> list[bool]:

@@ -1,19 +1,23 @@
-"""The command that the doctor is working out: the env that it builds, its words, and a trial of it."""
+"""The command that the doctor is working out, and what it tells the user on the way."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parent.parent.parent  # the scripts lie beside mask_tools, in a clone and when installed
-COPIES = 8  # of a batched env, while it is examined
+from mask_tools.errors import DOCTOR, InputError
+from mask_tools.stepping.making import make_env, wrap
+
+ROOT = Path(__file__).parents[2]  # the scripts lie beside mask_tools, in a clone and when installed
+SELF_PLAY = "extras/ppo_selfplay_mask.py"
+NUM_ENVS = 8  # of a vector env, while it is examined
 TRIAL_SECONDS = 300
 
 
@@ -21,7 +25,22 @@ class Refusal(Exception):
     """No command would be right. The message gives the cause."""
 
 
-def adapter(name: str, **options: Any) -> str:
+@dataclass
+class Report:
+    facts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # doubts, and broken contracts that do not stop training
+    steps: int = 0  # of the random play that it sums up
+
+    def __str__(self) -> str:
+        return "\n".join(self.facts + [f"note: {note}" for note in self.notes])
+
+
+def describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+
+
+def adapter(name: str, **options: object) -> str:
     """A word for --env-wrapper."""
     return f"mask_tools:{name}{json.dumps(options) if options else ''}"
 
@@ -43,16 +62,13 @@ class Plan:
     @contextmanager
     def build(self) -> Iterator[Any]:
         """A new env, as the script would make it."""
-        from mask_tools.errors import DOCTOR, InputError
-        from mask_tools.stepping.making import make_env, wrap  # here, so that --help does not wait for torch
-
         try:
-            kwargs = dict(json.loads(self.env_kwargs).items())
-        except (ValueError, AttributeError):
+            kwargs = {**json.loads(self.env_kwargs)}
+        except (ValueError, TypeError):
             raise Refusal(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {self.env_kwargs}""") from None
         env: Any = None
         try:
-            env = make_env(self.env_id, kwargs, num_envs=COPIES, seed=1)
+            env = make_env(self.env_id, kwargs, num_envs=NUM_ENVS, seed=1)
             for word in self.wrappers:
                 env = wrap(env, word)
             yield env
@@ -67,8 +83,8 @@ class Plan:
         if path.is_relative_to(Path.cwd()):
             path = path.relative_to(Path.cwd())
         words = [str(path), "--env-id", self.env_id]
-        if json.loads(self.env_kwargs):
-            words += ["--env-kwargs", json.dumps(json.loads(self.env_kwargs))]  # on one line, however it was typed
+        if kwargs := json.loads(self.env_kwargs):
+            words += ["--env-kwargs", json.dumps(kwargs)]  # on one line, however it was typed
         if self.wrappers:
             words += ["--env-wrapper", *self.wrappers]
         return [*words, *self.flags]
@@ -76,29 +92,24 @@ class Plan:
     def command(self) -> str:
         return shlex.join(["python", *self.words()])
 
+    def try_out(self, steps: int) -> None:
+        """Runs the command as the user will. This is where the script's own checks of the env are made."""
+        flags = ["--total-timesteps", str(steps + 64), "--eval-episodes", "1", "--eval-max-steps", "20"]
+        flags += ["--learning-starts", str(steps)] if self.script == "ddpg_bounded.py" else ["--num-steps", "16"]
+        with tempfile.TemporaryDirectory() as folder:
+            words = [sys.executable, *self.words(), *flags, "--run-dir", f"{folder}/run"]
+            try:
+                trial = subprocess.run(words, capture_output=True, text=True, errors="replace", timeout=TRIAL_SECONDS)
+            except subprocess.TimeoutExpired:
+                raise Refusal(f"{self.script} did not finish a trial of {steps} steps in {TRIAL_SECONDS} s") from None
+        if trial.returncode:
+            last_lines = "\n".join(trial.stderr.replace(DOCTOR, "").splitlines()[-20:])
+            raise Refusal(f"{self.script} failed in a trial, with exit code {trial.returncode}:\n{last_lines}")
+
 
 class Doubt(Refusal):
     """Only the user knows which of several commands is right."""
 
     def __init__(self, question: str, answers: dict[str, Plan]) -> None:
+        super().__init__(question + "".join(f"\nIf {answer}:\n  {plan.command()}" for answer, plan in answers.items()))
         self.answers = answers
-        super().__init__(
-            "\n".join([question, *(f"If {answer}:\n  {plan.command()}" for answer, plan in answers.items())])
-        )
-
-
-def try_out(plan: Plan) -> None:
-    """Runs the command for a few updates, in a process of its own as the user will."""
-    brief = ["--learning-starts", "64"] if plan.script == "ddpg_bounded.py" else ["--num-steps", "8"]
-    brief += ["--total-timesteps", "256", "--eval-episodes", "1", "--eval-max-steps", "20"]
-    with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, *plan.words(), *brief, "--run-dir", os.path.join(folder, "run")]
-        try:
-            trial = subprocess.run(words, capture_output=True, text=True, errors="replace", timeout=TRIAL_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise Refusal(f"{plan.script} did not finish a trial of a few steps in {TRIAL_SECONDS} s") from None
-    if trial.returncode:
-        last_lines = "\n".join(trial.stderr.splitlines()[-20:])
-        raise Refusal(
-            f"{plan.script} failed in a trial of a few steps, with exit code {trial.returncode}:\n{last_lines}"
-        )

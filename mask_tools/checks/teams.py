@@ -1,185 +1,137 @@
-"""Examines an env in which several members act at once for one reward, for extras/ppo_team_mask.py."""
+"""Examines an env in which several agents act at once for one reward, for extras/ppo_team_mask.py."""
 
-import math
-import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from mask_tools.adapters.team import Team
-from mask_tools.checks import random_play
-from mask_tools.checks.interface import SELF_PLAY, is_team
-from mask_tools.checks.plan import Doubt, Plan, Refusal, adapter
-from mask_tools.reading.complaints import complaints
+from mask_tools.checks.contracts import sum_up
+from mask_tools.checks.experiment import gather_evidence, report_evidence
+from mask_tools.checks.mask_names import rank
+from mask_tools.checks.masks import LATE
+from mask_tools.checks.places import State, members
+from mask_tools.checks.plan import SELF_PLAY, Doubt, Plan, Refusal, Report, adapter
+from mask_tools.checks.random_play import Rejected, play
+from mask_tools.checks.readings import Reading
+from mask_tools.errors import InputError
+from mask_tools.reading.masks import find_mask
+from mask_tools.reading.teams import TeamActions, TeamObservations
 
 TEAM = "extras/ppo_team_mask.py"
-OBJECTS = "experiment: the env objects to actions that the mask forbids"
-ENOUGH = 10  # paid steps, to believe that the members are always paid the same
+ADAPTED = Reading("info:action_mask", fill_empty=True)  # as Team gives the masks
+ENOUGH = 10  # paid steps, to believe that the agents are always paid the same
 
 
-@dataclass
-class Trial:
-    source: str = ""
-    rewards: list[float] = field(default_factory=list)  # of the team, at each step
-    paid: list[list[float]] = field(default_factory=list)  # of the members, at the steps that paid any
-    units_left_out: bool = False  # whether a unit ever had an empty mask while another had not
-    objection: str = ""  # the env's first exception, or report of an illegal action
-
-    def paid_alike(self) -> bool:
-        return all(len(set(rewards)) == 1 for rewards in self.paid)
-
-
-def play_team(plan: Plan, mask_source: str = "auto", forbidden: bool = False) -> Trial:
-    """At random, with the actions that the masks allow or those that they forbid. A rare reward is waited for."""
-    from mask_tools.errors import InputError
-    from mask_tools.stepping.team import TeamCopy  # here, so that --help does not wait for torch
-
-    trial = Trial()
-    rng = np.random.default_rng(0)
-    deadline = time.monotonic() + random_play.SECONDS / (5 if forbidden else 1)
-    with plan.build() as env:
-        copy = TeamCopy(env, Flags(mask_source))
+def has_tuples_by_agent(env: Any) -> bool:
+    """Whether it has an observation, an action and a reward for each agent."""
+    both: list[Any] = [getattr(env, name, None) for name in ("action_space", "observation_space")]
+    if all(isinstance(space, spaces.Tuple) and len(space) == len(env.action_space) > 1 for space in both):
         try:
-            copy.restart(1, math.inf)
-        except (InputError, LookupError, TypeError, ValueError) as error:
-            raise Refusal(str(error)) from error
-        trial.source = env.place if isinstance(env, Team) else copy.source
-        for step in range(20 * random_play.DECISIONS):
-            waits = isinstance(env, Team) and not forbidden and len(trial.paid) < ENOUGH and trial.paid_alike()
-            if time.monotonic() > deadline or (step >= random_play.DECISIONS and not waits):
-                break
-            deciding: Any = copy.mask.any(1)
-            trial.units_left_out |= not copy.done and deciding.any() and not deciding.all()
-            scores = rng.random(copy.mask.shape) + (copy.mask != forbidden)
-            parts = np.split(scores * deciding[:, None], copy.actions.unit.offsets[1:], 1)
-            was_reset = copy.done
-            try:
-                report = copy.advance(np.stack([part.argmax(1) for part in parts], 1))
-            except Exception as error:
-                trial.objection = random_play.describe(error)
-                break
-            if was_reset:
-                continue
-            trial.rewards.append(report.row.reward)
-            if isinstance(env, Team) and any(env.rewards):
-                trial.paid.append(env.rewards)
-            if keys := complaints(copy.info):
-                trial.objection = f'info["{keys[0]}"] reports an illegal action'
-                break
-    return trial
+            env.reset(seed=1)
+            env.action_space.seed(1)
+            return np.size(env.step(env.action_space.sample())[1]) == len(env.action_space)
+        except Exception:  # it refused that action, so only the spaces can tell
+            return all(part == space[0] for space in both for part in space)
+    return False
 
 
-@dataclass
-class Flags:
-    """What a TeamCopy reads of a script's flags."""
-
-    mask_source: str
-    log_info: tuple[str, ...] = ()
+def lasts(plan: Plan, reading: Reading) -> bool:
+    with suppress(Refusal):
+        return not play(plan, reading.draw).dead_ends
+    return False
 
 
-def find_members_masks(plan: Plan, mask_source: str, notes: list[str]) -> tuple[dict[str, Any], Trial]:
+def find_masks(plan: Plan, wanted: str, notes: list[str]) -> dict[str, object]:
     """The keywords under which Team reads masks that the env accepts."""
-    places = [mask_source]
-    if mask_source == "auto":
-        with plan.build() as env, suppress(Exception):  # some attributes appear at the first reset
-            env.reset()
-            inner = getattr(env, "unwrapped", env)
-            names = [name for name in dir(inner) if any(word in name for word in ("valid", "avail", "legal", "mask"))]
-            places += [f"attr:{name}" for name in names if isinstance(getattr(inner, name), dict | list | np.ndarray)]
-    causes = []
-    objections: list[str] = []
-    for place in places:
-        for indices in (False, True):
-            options = ({} if place == "auto" else {"mask": place}) | ({"indices": True} if indices else {})
-            try:
-                trial = play_team(plan.wrapped(adapter("Team", **options)))
-            except Refusal as refusal:
-                causes.append(str(refusal))
-                continue
-            if not trial.objection:
-                notes += [f"another mask is used, since {objection}" for objection in objections[:1]]
-                return options, trial
-            objections.append(f"the env refuses what {trial.source} allows, so it may be inverted or late")
-            causes.append(f"{objections[-1]}: {trial.objection}")
-    raise Refusal(f"this env is for a team, but {causes[0]}\nName the masks' place with --mask-source, or say none")
+    places = [wanted]
+    if wanted == "auto":
+        with plan.build() as env, suppress(Exception):
+            env.reset()  # some attributes appear only then
+            places += [source for source in members(env) if source.startswith("attr:") and rank(source)]
+    failures: list[Refusal] = []
+    for place, form in product(places, ({}, {"indices": True})):
+        options: dict[str, object] = {**form} if place == "auto" else {"mask": place, **form}
+        try:
+            play(plan.wrapped(adapter("Team", **options)), ADAPTED.draw)
+        except Refusal as failure:
+            failures.append(failure)
+        else:
+            notes += [f"the usual masks were passed over: {one}" for one in failures[:1] if isinstance(one, Rejected)]
+            return options
+    advice = "If that action was illegal, the masks may be inverted or late. " * isinstance(failures[0], Rejected)
+    raise Refusal(f"this env is for a team, but {failures[0]}\n{advice}--mask-source names the masks' place, or none")
 
 
-def experiment(plan: Plan, mask_source: str, allowed: Trial, facts: list[str], notes: list[str]) -> None:
-    facts.append(f"mask: {allowed.source}, with a row for each member")
-    if allowed.source == "none":
-        return
-    forbidden = play_team(plan, mask_source, forbidden=True)
-    if forbidden.objection:
-        facts.append(f"{OBJECTS} ({forbidden.objection})")
-        return
-    lead = np.mean(allowed.rewards) - np.mean(forbidden.rewards)
-    noise = math.sqrt(sum(np.var(trial.rewards) / len(trial.rewards) for trial in (allowed, forbidden)))
-    if lead < -4 * noise:
-        raise Refusal(f"actions that {allowed.source} forbids earn more than those it allows. 1 must mean legal")
-    if lead > 4 * noise:
-        facts.append("experiment: actions that the mask forbids earn less than those that it allows")
-    else:
-        notes.append("the mask could not be confirmed: the env took the actions that it forbids without a sign")
+def examine_masks(plan: Plan, reading: Reading, report: Report) -> Plan:
+    report.facts += ["API: a team, whose agents act at once", f"mask: {reading}, with a row for each agent"]
+    record = play(plan, reading.draw)
+    if min(record.shares) < 1:
+        evidence = gather_evidence(plan, reading, [replace(reading, invert=True)])
+        if evidence.best and evidence.best != reading:
+            cause = LATE if evidence.best.late else "the masks are inverted: 1 must mean legal"
+            raise Refusal(f"{cause}.\n  In an experiment {evidence.text}")
+        report_evidence(evidence, report)
+    sum_up(plan, record, report)
+    return plan
 
 
-def examine_members(plan: Plan, mask_source: str, is_parallel: bool, facts: list[str], notes: list[str]) -> Plan | None:
+def examine_team(plan: Plan, wanted: str, report: Report) -> Plan | None:
+    """The command for an env that needs Team, or None if it is no team's."""
+    with plan.build() as env:
+        is_parallel = isinstance(env, ParallelEnv)
+        is_smac = hasattr(env, "get_env_info") and "n_agents" in env.get_env_info()  # which pays the team, not each
+        if not (is_parallel or is_smac or has_tuples_by_agent(env)):
+            return None
     try:
-        options, trial = find_members_masks(plan, mask_source, notes)
+        options = find_masks(plan, wanted, report.notes)
     except Refusal:
         if is_parallel:  # the checks for games know more forms of masks
             return None
         raise
     team = replace(plan, script=TEAM)
     summed, shared = (team.wrapped(adapter("Team", reward=reward, **options)) for reward in ("sum", "shared"))
-    if is_parallel and not trial.paid_alike():
-        if any(abs(sum(rewards)) > 1e-9 for rewards in trial.paid):  # in a zero-sum game they are surely rivals
-            notes.append(f"are the agents a team? Below, each learns for itself. For their sum: {summed.command()}")
-        if trial.source != "none" and (objection := play_team(summed, forbidden=True).objection):
-            facts.append(f"{OBJECTS} ({objection})")
+    try:
+        paid = np.count_nonzero(play(shared, ADAPTED.draw).rewards)
+        if paid < ENOUGH and not is_smac:  # a rare reward is waited for
+            paid = np.count_nonzero(play(shared, ADAPTED.draw, scale=20).rewards)
+    except Rejected:  # by Team, since the agents' rewards differ
+        if not is_parallel:
+            report.facts.append("reward: the team earns the sum of what the env pays")
+            return examine_masks(summed, ADAPTED, report)
+        if not np.allclose(play(summed, ADAPTED.draw).rewards, 0):  # in a zero-sum game they are surely rivals
+            report.notes.append(f"each agent learns for itself. If they are a team, for their sum: {summed.command()}")
+        # When they take turns, only the last one's action meets the env at once. So the masks are tested here too.
+        if (evidence := gather_evidence(summed, ADAPTED, [])).best == ADAPTED:
+            report_evidence(evidence, report)
         return None
-    facts.append("API: a team, whose members act at once")
-    experiment(summed, "auto", trial, facts, notes)
-    if not trial.paid_alike() or (trial.paid and all(len(rewards) == 1 for rewards in trial.paid)):
-        facts.append("reward: the team earns the sum of what the env pays")
-        return summed
-    if len(trial.paid) >= ENOUGH:
-        facts.append(f"reward: all members got the same in {len(trial.paid)} paid steps, so it is counted once")
+    examine_masks(shared, ADAPTED, report)
+    if paid >= ENOUGH or is_smac:
+        report.facts.append(f"reward: all agents got the same in {paid} paid steps, so it is counted once")
         return shared
-    answers = {"each member is told the team's reward": shared, "each is told its own part of it": summed}
+    answers = {"each agent is told the team's reward": shared, "each is told its own part of it": summed}
     if is_parallel:
         answers["they are rivals"] = replace(plan, script=SELF_PLAY).wrapped(adapter("TakeTurns"))
-    raise Doubt(f"is the reward shared? Random play was paid {len(trial.paid)} times, too few to tell", answers)
+    raise Doubt(f"is the reward shared? Random play was paid {paid} times, too few to tell", answers)
 
 
-def examine_team(plan: Plan, mask_source: str, facts: list[str], notes: list[str]) -> Plan | None:
-    """None if the env is no team's."""
-    with plan.build() as env:
-        is_parallel = isinstance(env, ParallelEnv)
-        has_members = is_parallel or is_team(env)
-        is_adapted = isinstance(env, Team)
-        may_have_rows = isinstance(env, gym.Env) and isinstance(
-            getattr(env, "action_space", None), gym.spaces.MultiDiscrete
-        )
-    if has_members:
-        return examine_members(plan, mask_source, is_parallel, facts, notes)
-    if not may_have_rows:
-        return None
+def examine_rows(plan: Plan, state: State, wanted: str, report: Report) -> Plan | None:
+    """The command for an env with a row or a cell for each agent, or None if ppo_mask.py can take it."""
     try:
-        trial = play_team(plan, mask_source)
-    except Refusal:
-        if is_adapted:
-            raise
+        actions = TeamActions(state.action_space, TeamObservations(state.space("observation_space"), wanted).num_units)
+        source = find_mask(state.env, state.obs, state.info, actions.mask, wanted)
+    except InputError:
         return None
-    plan = replace(plan, script=TEAM).flagged(*([] if mask_source == "auto" else ["--mask-source", mask_source]))
-    if not (trial.units_left_out or is_adapted):  # which ppo_mask.py could not take
-        notes.append(f"if each row or cell of the observation is a unit, this may learn faster: {plan.command()}")
-        return None
-    if trial.objection:
-        raise Refusal(f"with the masks in {trial.source}, which may be inverted or late: {trial.objection}")
-    facts.append("API: a team, with a row or a cell for each unit")
-    experiment(plan, mask_source, trial, facts, notes)
-    return plan
+    team = replace(plan, script=TEAM).flagged("--mask-source", source)
+    with_idle_agents = Reading(source, fill_empty=True)
+    if not isinstance(state.env, Team):
+        if lasts(plan, Reading(source)):
+            report.notes.append(f"if each row or cell is an agent's view, this may learn faster: {team.command()}")
+            return None
+        if not lasts(plan, with_idle_agents):
+            return None
+    return examine_masks(team, with_idle_agents, report)

@@ -12,6 +12,7 @@ from mask_tools.reading.places import look_up
 
 BOUNDS_SOURCES = [
     "method:action_bounds",
+    "method:dynamic_action_space",
     "obs:action_bounds",
     "info:action_bounds",
     "attr:action_lower_bound,action_upper_bound",
@@ -25,14 +26,16 @@ def action_size(space: spaces.Space) -> int:
 
 
 def parse_bounds(raw: Any, space: Any) -> np.ndarray:
-    """A new array (2, action_size) from a pair (low, high). Scalars broadcast, and None stands for the Box's side."""
+    """A new array (2, action_size) from (low, high) or a Box. Scalars broadcast, and None is `space`'s own side."""
     bounds = np.empty((2, *space.shape))
+    if isinstance(raw, spaces.Box):
+        raw = raw.low, raw.high
     try:
         low, high = (raw["low"], raw["high"]) if isinstance(raw, dict) else raw
         bounds[0] = space.low if low is None else low
         bounds[1] = space.high if high is None else high
     except (KeyError, TypeError, ValueError):
-        raise InputError(f"expected bounds (low, high), as scalars or of shape {space.shape}, found {raw!r}") from None
+        raise InputError(f"expected bounds (low, high) or a Box, of shape {space.shape}, found {raw!r}") from None
     bounds = bounds.reshape(2, -1)
     for i, (low, high) in enumerate(bounds.T.tolist()):
         if not -math.inf < low <= high < math.inf:

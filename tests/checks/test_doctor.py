@@ -19,6 +19,7 @@ import tyro
 from mask_tools import doctor
 from mask_tools.checks import random_play
 from mask_tools.checks.plan import Refusal
+from mask_tools.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 STACK = 'gymnasium.wrappers:FrameStackObservation{"stack_size": 2}'
@@ -29,7 +30,7 @@ QUICK |= {"num_minibatches": 2}
 
 @pytest.fixture(autouse=True)
 def briefly(tmp_path, monkeypatch):
-    monkeypatch.setattr(random_play, "DECISIONS", 90)
+    monkeypatch.setattr(random_play, "STEPS", 90)
     monkeypatch.setattr(random_play, "SECONDS", math.inf)
     monkeypatch.chdir(tmp_path)
 
@@ -68,7 +69,6 @@ def run(command, steps=500, script=None, **changes):
         ("ListsLocked", '"form": "indices", "invert": true'),
         ("Inverted", '"invert": true'),
         ("Additive", '"source": "info:extra.logit_mask", "form": "additive"'),
-        ("Unnamed", "--mask-source obs:1"),
         ("AllActionsToo", "--mask-source method:valid_moves"),
         ("AllActionsUnderAUsualName", "--mask-source method:valid_moves"),
         ("Private", "--mask-source method:_get_action_mask"),
@@ -140,7 +140,8 @@ def test_the_old_api_is_adapted_under_the_users_wrappers_and_those_of_gymnasium_
 
 @pytest.mark.parametrize("script", ["extras.ppo_selfplay_mask", "dqn_mask"])
 @pytest.mark.parametrize(
-    "name, adapter, best", [("Relay", "AgentDicts", 1.5), ("SideBySide", "TakeTurns", 3), ("AskByAgent", "GameMask", 3)]
+    "name, adapter, best",
+    [("Relay", "AgentDicts", 1.5), ("SideBySide", "TakeTurns", 3), ("AskByAgent", "TakeTurns", 3)],
 )
 def test_games_learn_in_both_self_play_scripts(name, adapter, best, script):
     command, _ = diagnose(name)
@@ -242,18 +243,12 @@ def test_an_idle_unit_trains_with_the_wrapper_that_the_refusal_names():
     [
         ("Bare", {}, "no action mask"),
         ("NotAtReset", {}, r"reset\(\) must give a mask too"),
-        ("LenientUnnamed", {}, "obs:1 has the form of a mask, but nothing shows"),
+        ("LenientUnnamed", {}, "obs:1 has the form of a mask. If it is one, say --mask-source obs:1"),
         ("TwoByTwo", {}, "(?s)1 for legal.*first component first.*last component first"),
         ("MoverNotAtReset", {}, r"info:to_play alternates.*reset\(\)"),
-        ("batched_envs:Walks", {"kwargs": {"mode": "SameStep", "declared": "NextStep"}}, "SAME_STEP"),
-        (
-            "batched_envs:Walks",
-            {"kwargs": {"mode": "SameStep", "declared": "nothing", "final_obs": False}},
-            "SAME_STEP",
-        ),
-        ("batched_envs:Walks", {"kwargs": {"mode": "SameStep", "final_obs": False}}, "final_obs"),
+        ("batched_envs:Walks", {"kwargs": {"declared": "nothing"}}, "autoreset_mode.*NEXT_STEP.*SAME_STEP"),
         ("TwoMasks", {}, "info:mask and info:legal .* disagree"),
-        ("AllActionsOnly", {}, "valid_moves needs the arguments"),
+        ("AllActionsOnly", {}, "valid_moves failed.*board"),
         ("Lies", {}, "is locked.*The mask was info:action_mask"),
         ("Squad", {"kwargs": {"shape": [8, 3]}}, "rows do not end where components"),
         ("NeedsConfig", {}, "--env-kwargs"),
@@ -271,19 +266,28 @@ def test_no_command_is_given_where_none_would_be_right(name, flags, cause):
         diagnose(name, **flags)
 
 
+@pytest.mark.parametrize(
+    "kwargs, cause", [({"declared": "NextStep"}, "SAME_STEP"), ({"final_obs": False}, "final_obs")]
+)
+def test_a_same_step_reset_that_breaks_its_contract_trains_with_no_command(kwargs, cause):
+    with pytest.raises((Refusal, InputError), match=cause):
+        run(diagnose("batched_envs:Walks", kwargs={"mode": "SameStep", **kwargs})[0])
+
+
 def test_the_user_can_settle_a_doubt():
+    assert run(diagnose("Unnamed", mask_source="obs:1")[0])["eval_return_mean"] == 3
     assert diagnose("TwoMasks", mask_source="info:mask")[0].endswith("--mask-source info:mask")
     assert diagnose("Lenient", mask_source="none")[0].endswith("--mask-source none")
 
 
 def test_the_report_gives_the_legal_share_and_the_random_return(monkeypatch):
-    monkeypatch.setattr(random_play, "DECISIONS", 1500)
+    monkeypatch.setattr(random_play, "STEPS", 1500)
     _, report = diagnose("Doors")
     figures = dict(line.split(": ", 1) for line in report.splitlines())
     assert float(figures["legal share"].partition("%")[0]) == pytest.approx(100 * 3.5 / 6, abs=2)
     # With 1 + Binomial(5, 1/2) doors open, the paying one is drawn with probability 63 / 192.
     assert float(figures["random return"].split()[0]) == pytest.approx(3 * 63 / 192, abs=0.12)
-    assert "decisions/s" in figures["speed"]
+    assert "steps/s" in figures["speed"]
 
 
 def test_a_refusal_exits_with_the_cause_and_prints_no_command(capsys):

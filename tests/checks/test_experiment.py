@@ -11,8 +11,7 @@ from test_doctor import briefly, diagnose, run  # noqa: F401
 
 from benchmark import random_faults
 from mask_tools import HotSeat, Versus, doctor, play
-from mask_tools.checks.evidence import weigh
-from mask_tools.checks.experiment import Try
+from mask_tools.checks.experiment import Try, weigh
 from mask_tools.checks.plan import Plan, Refusal
 from mask_tools.checks.readings import Reading
 from mask_tools.errors import InputError, refuse_repeated_wrappers

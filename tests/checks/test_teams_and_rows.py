@@ -1,8 +1,10 @@
 """The doctor on envs for the scripts for teams and for rows."""
 
-import pytest
+import re
 
-from mask_tools.checks import random_play
+import pytest
+from test_doctor import briefly  # noqa: F401
+
 from mask_tools.checks.plan import Doubt, Refusal
 from mask_tools.doctor import Args, Report, diagnose
 
@@ -14,7 +16,7 @@ PER_ACTION = "extras/ppo_per_action.py"
     ("env_id", "script", "wrappers"),
     [
         ("team_envs:Guessing", TEAM, ('mask_tools:Team{"reward": "sum"}',)),
-        ("team_envs:Smac", TEAM, ('mask_tools:Team{"reward": "sum"}',)),
+        ("team_envs:Smac", TEAM, ('mask_tools:Team{"reward": "shared"}',)),
         ("team_envs:Shared", TEAM, ('mask_tools:Team{"reward": "shared"}',)),
         ("team_envs:Board", TEAM, ()),
         ("envs:Crates-v0", TEAM, ()),
@@ -28,8 +30,7 @@ def test_the_command(env_id, script, wrappers):
     assert (plan.script, plan.wrappers) == (script, wrappers)
 
 
-def test_it_asks_whether_a_reward_that_it_never_saw_is_shared(monkeypatch):
-    monkeypatch.setattr(random_play, "SECONDS", 1)
+def test_it_asks_whether_a_reward_that_it_never_saw_is_shared():
     with pytest.raises(Doubt, match="is the reward shared") as doubt:
         diagnose(Args("team_envs:NeverPaid"), Report())
     assert len(doubt.value.answers) == 3
@@ -50,5 +51,5 @@ def test_it_suggests_the_script_for_rows_where_shapes_fit(env_id, has_rows):
 def test_agents_with_rewards_of_their_own_get_both_commands_and_a_tested_mask():
     report = Report()
     assert diagnose(Args("team_envs:EachItsOwn"), report).script == "extras/ppo_selfplay_mask.py"
-    assert f"For their sum: python {TEAM}" in str(report)
-    assert "experiment: the env objects" in str(report) and "could not be confirmed" not in str(report)
+    assert re.search(f"for their sum: python .*{TEAM}", str(report))
+    assert "the forbidden actions were refused" in str(report) and "could not be confirmed" not in str(report)
