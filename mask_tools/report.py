@@ -72,14 +72,13 @@ def main(args: Args) -> None:
         out.mkdir(parents=True, exist_ok=True)
         for name, table in made.items():
             write_table(table, out, name)
-            print(f"wrote {out / name}.md, .csv and .tex")
         for tag, figure in drawn.items():
             name = file_name(tag if args.x == "steps" else f"{tag}-{args.x}")
             figures.save(figure, out / f"{name}.png")
             figures.save(figure, out / f"{name}.pdf")
-            print(f"wrote {out / name}.png and .pdf")
     except OSError as error:
         raise InputError(f"cannot write to {out}: choose another --out ({error})") from error
+    print(f"wrote the tables as .md, .csv and .tex, and the figures as .png and .pdf, to {out}")
 
 
 if __name__ == "__main__":

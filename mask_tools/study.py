@@ -14,7 +14,6 @@ Stop it at any time. The same command skips what has finished, and resumes or re
 import shlex
 import signal
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -108,19 +107,15 @@ def main(args: Args) -> None:
         raise InputError(f"{len(failed)} runs failed, and the same command tries them again: {', '.join(failed)}")
 
 
-def as_program(run: Callable[[Args], None], description: str | None) -> None:
+if __name__ == "__main__":
     for signum in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
             signal.signal(signum, signal.default_int_handler)
     try:
         with errors_as_messages():
-            run(tyro.cli(Args, description=description))
+            main(tyro.cli(Args, description=__doc__))
     except OSError as error:
         sys.exit(f"error: {error}. If the folder is full or read-only, choose another --runs-dir or --results")
     except KeyboardInterrupt:
         print("stopped; the same command goes on from here")
         sys.exit(130)
-
-
-if __name__ == "__main__":
-    as_program(main, __doc__)

@@ -141,7 +141,8 @@ def read_study(name: str | Path) -> list[Trial]:
     if not path.is_file():
         raise InputError(f"no study {name}: give the path of a .toml file")
     try:
-        study = tomllib.loads(path.read_text("utf-8-sig"))  # some editors write a byte-order mark
+        # Some editors write a byte-order mark, and flags that were pasted from a web page have no-break spaces.
+        study = tomllib.loads(path.read_text("utf-8-sig").replace("\N{NO-BREAK SPACE}", " "))
         check_keys(study, {"seeds": list, "grid": list}, {})
         if not all(type(seed) is int for seed in study["seeds"]):
             raise InputError(f"`seeds` takes whole numbers, not {study['seeds']}")

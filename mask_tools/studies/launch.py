@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,9 @@ class Launch:
             reasons += trial.changed_flags(script.flags(shlex.split(self.read("command.txt"))[1:]))
         modules = json.loads(self.read("modules.json") or "{}")
         edited = sorted({name for name, _ in modules.items() ^ trial.modules.items()})
-        return reasons or [f"the module {name} is not the one that they imported" for name in edited[:3]]
+        if edited and not reasons:
+            reasons.append(f"imported code differs: {textwrap.shorten(', '.join(edited), 100)}")
+        return reasons
 
     def failure(self) -> str:
         """The line of the log that is likeliest to name the cause."""

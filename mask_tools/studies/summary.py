@@ -13,7 +13,8 @@ from mask_tools.studies.sheets import read_sheet
 
 POINTS = 50
 RETURN_TAG = "charts/episodic_return"
-NEEDED_TAGS = [RETURN_TAG, "charts/SPS", "eval/"]
+LENGTH_TAG = "charts/episodic_length"
+NEEDED_TAGS = [RETURN_TAG, LENGTH_TAG, "charts/SPS", "eval/"]
 SHORT_NAMES = {"losses/approx_kl": "approx_kl"}  # the columns of curves.csv that are not named as their tags
 
 
@@ -38,7 +39,9 @@ def read_episodes(folder: Path, logged: Logged, total: int) -> pd.DataFrame:
     path = folder / "episodes.csv"
     if not path.exists():  # a minimal script logs each episode as an event
         returns = logged.tags.get(RETURN_TAG, np.zeros((0, 3)))
-        return pd.DataFrame({"step": returns[:, STEP], "return": returns[:, VALUE]})
+        lengths = logged.tags.get(LENGTH_TAG, np.zeros((0, 3)))
+        episodes = pd.DataFrame({"step": returns[:, STEP], "return": returns[:, VALUE]})
+        return episodes.assign(length=lengths[:, VALUE]) if len(lengths) == len(returns) else episodes
     episodes = read_sheet(path, ["step", "return"])
     steps = episodes["step"]
     wrong = ~steps.between(0, total) | (steps % 1 != 0) | episodes["return"].isna()

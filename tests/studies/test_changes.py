@@ -157,7 +157,7 @@ def test_an_edit_to_an_imported_module_or_to_the_env_is_named_and_a_comment_is_n
         Launch(trial, RUN).start()
     write_study("--env-id my_env:Mine-v0", seeds="[1, 2]")
     with pytest.raises(
-        InputError, match=f"seeds 1: the module {module.removesuffix('/__init__').replace('/', '.')} is not"
+        InputError, match=f"seeds 1: imported code differs: {module.removesuffix('/__init__').replace('/', '.')}\n"
     ):
         run()
     shutil.rmtree(RUN)

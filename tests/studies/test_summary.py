@@ -38,6 +38,7 @@ def test_a_minimal_script_is_read_from_its_events(tmp_path, monkeypatch):
     row, _ = summary(folder, window=3)
     returns = scalars(folder)["charts/episodic_return"]  # two of them end at one step
     assert len(returns) >= 4 and row["return"] == pytest.approx(sum(returns[-3:]) / 3)
+    assert row["length"] == pytest.approx(sum(scalars(folder)["charts/episodic_length"][-3:]) / 3)
     assert (row["steps"], row["eval_return"]) == (result["global_step"], result["eval_return_mean"])
 
 
