@@ -1,1 +1,1 @@
-"""The parts of `mask_tools.study` and `mask_tools.report`. None of them imports torch."""
+"""The parts of `mask_tools.study` and `mask_tools.report`."""

@@ -90,8 +90,3 @@ def test_a_missing_package_is_named_with_its_command(monkeypatch):
         needs_extra("studies"),
     ):
         import scipy  # noqa: F401
-
-
-def test_the_programs_do_not_import_torch(tmp_path):
-    code = "import sys, mask_tools.study, mask_tools.report; sys.exit('torch' in sys.modules)"
-    assert finish(start(["-c", code], tmp_path, ROOT)) == (0, "")
