@@ -21,7 +21,6 @@ from minimal import (
     ppo_hybrid,
     ppo_mask,
     ppo_mask_torchrun,
-    ppo_per_action,
 )
 
 ROOT = Path(__file__).parents[2]
@@ -170,7 +169,6 @@ QUICK = {ppo_mask: PPO, ppo_full_mask: PPO, dqn_mask: REPLAY, ddpg_bounded: REPL
 TOYS = {ppo_mask: ByMethod, ppo_full_mask: ByPrefix, dqn_mask: ByMethod, ddpg_bounded: Interval}
 MAIN = list(TOYS)  # those that have a full script
 QUICK |= {ppo_hybrid: PPO, ppo_mask_torchrun: PPO, acer_mask: {"num_steps": 8, "learning_starts": 0, "replay_ratio": 1}}
-QUICK |= {ppo_per_action: PPO}
 TOYS |= {ppo_hybrid: Mixed, ppo_mask_torchrun: ByMethod, acer_mask: ByMethod}
 
 

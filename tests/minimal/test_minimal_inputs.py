@@ -8,29 +8,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Dict, MultiBinary, MultiDiscrete, Tuple
 from minimal_toys import TOYS, ByInfo, ByMethod, Unmasked, each, register, run, same_weights, weights
 
-from minimal import acer_mask, dqn_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun, ppo_per_action
+from minimal import acer_mask, dqn_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun
 
-FLAT = (ppo_mask, ppo_mask_torchrun, ppo_per_action, dqn_mask, acer_mask)
+FLAT = (ppo_mask, ppo_mask_torchrun, dqn_mask, acer_mask)
 NO_TRAINING = {"total_timesteps": 0, "eval_episodes": 0}
-
-
-class TwoActions(ByMethod):
-    """As many actions as the observation has numbers, so that ppo_per_action.py finds a row for each."""
-
-    def __init__(self, space=None, **kwargs):
-        super().__init__(Discrete(2), **kwargs)
-
-
-EVERY = TOYS | {ppo_per_action: TwoActions}
 
 
 def outcome(script, toy, **kwargs):
     """The evaluation's return and the weights, after a short run."""
-    if script is ppo_per_action:
-        kwargs["space"] = Discrete(2)
     result = run(script, register(toy, **kwargs))
     return result["eval_return_mean"], {name: weight.tolist() for name, weight in weights(result).items()}
 
@@ -97,9 +85,9 @@ def test_a_mask_of_none_at_an_ending_can_stand_beside_an_array_at_a_time_limit(s
     assert outcome(script, NoneAtTheEnd, form=np.int8) == outcome(script, Either)
 
 
-@each(*EVERY)
+@each(*TOYS)
 def test_an_env_that_speaks_in_tensors_gives_the_same_run(script):
-    class InTensors(EVERY[script]):
+    class InTensors(TOYS[script]):
         def step(self, action):
             obs, *numbers, info = super().step(action)
             reward, terminated, truncated = (torch.tensor(np.array(number)) for number in numbers)
@@ -115,9 +103,7 @@ def test_an_env_that_speaks_in_tensors_gives_the_same_run(script):
             return torch.tensor(super().action_bounds())
 
     for terminates in (True, False):
-        assert outcome(script, InTensors, terminates=terminates) == outcome(
-            script, EVERY[script], terminates=terminates
-        )
+        assert outcome(script, InTensors, terminates=terminates) == outcome(script, TOYS[script], terminates=terminates)
 
 
 @each(*FLAT)
@@ -139,9 +125,9 @@ def test_the_hybrid_script_takes_a_tensor_from_action_masks():
     assert outcome(ppo_hybrid, OnePart, form=torch.tensor) == outcome(ppo_hybrid, OnePart)
 
 
-@each(*EVERY)
+@each(*TOYS)
 def test_a_busy_info_or_the_envs_own_statistics_change_nothing(script):
-    class Busy(EVERY[script]):
+    class Busy(TOYS[script]):
         def info(self):
             either = [
                 {"path": np.zeros(2), "goal": 3, "last": {"by": 1}},
@@ -150,15 +136,15 @@ def test_a_busy_info_or_the_envs_own_statistics_change_nothing(script):
             return {"episode": 7} | either[self.cue]
 
     def recorded(**kwargs):
-        return gym.wrappers.RecordEpisodeStatistics(EVERY[script](**kwargs))
+        return gym.wrappers.RecordEpisodeStatistics(TOYS[script](**kwargs))
 
     recorded.metadata = Busy.metadata
-    assert outcome(script, Busy) == outcome(script, recorded) == outcome(script, EVERY[script])
+    assert outcome(script, Busy) == outcome(script, recorded) == outcome(script, TOYS[script])
 
 
-@each(*EVERY)
+@each(*TOYS)
 def test_an_env_from_make_env_keeps_its_info_beside_our_statistics(script):
-    class Telling(EVERY[script]):
+    class Telling(TOYS[script]):
         def play(self, action):
             return 2.0
 
@@ -172,11 +158,11 @@ def test_an_env_from_make_env_keeps_its_info_beside_our_statistics(script):
     assert info["episode"]["r"] == 2
 
 
-@each(*EVERY)
+@each(*TOYS)
 def test_env_kwargs_reach_every_env_in_training_and_evaluation(script):
     lengths = []
 
-    class Paying(EVERY[script]):
+    class Paying(TOYS[script]):
         def play(self, action):
             lengths.append(self.length)
             return 1.0
@@ -198,26 +184,26 @@ def test_env_kwargs_reach_the_filmed_env_too():
     assert lengths == [5] * 4
 
 
-@each(*EVERY)
+@each(*TOYS)
 def test_env_kwargs_that_are_not_json_leave_no_folder(script):
     with pytest.raises(json.JSONDecodeError):
-        run(script, register(EVERY[script]), env_kwargs="length=5")
+        run(script, register(TOYS[script]), env_kwargs="length=5")
     assert not list(Path().iterdir())
 
 
-@each(*EVERY)
+@each(*TOYS)
 def test_runs_started_in_one_second_get_a_folder_each(script, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1e9)
-    env_id = register(EVERY[script])
+    env_id = register(TOYS[script])
     first, second = (run(script, env_id, **NO_TRAINING) for _ in range(2))
     assert first["run_dir"] != second["run_dir"]
     assert same_weights(weights(first), weights(second))  # so the names do not come from the seed
 
 
-@each(*EVERY)
+@each(*TOYS)
 @pytest.mark.parametrize("left", ["*", "model.pt", "events.*"], ids=["finished", "weights only", "under way"])
 def test_a_run_dir_may_hold_other_files_but_not_another_run(script, left):
-    env_id = register(EVERY[script])
+    env_id = register(TOYS[script])
     folder = Path("my runs/one")
     folder.mkdir(parents=True)
     (folder / "job.log").write_text("started")
