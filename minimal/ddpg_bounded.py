@@ -5,7 +5,7 @@
 
 The env's `action_bounds()` returns this state's (low, high), as scalars or in the action's shape.
 `grep BOUNDS:` shows what moving bounds add to DDPG. The default env comes with masked-rl.
-Observations and rewards are used as they come, so keep them near 1. The full script scales both.
+Observations are used as they come, so keep them near 1. The full script scales them.
 Resuming, workers, other ways to give bounds and more checks are in the full ddpg_bounded.py.
 """
 
@@ -13,8 +13,10 @@ import json
 import random
 import sys
 import time
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +29,8 @@ import tyro
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
+ILLEGAL_KEYS = ("illegal_action", "invalid_action", "illegal_move", "invalid_move", "illegal", "invalid")  # in info
+
 
 @dataclass
 class Args:
@@ -38,23 +42,27 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env (needs moviepy)
-    save_model: bool = True  # write the weights to model.pt in the run's folder
-    eval_episodes: int = 100  # episodes of greedy evaluation at the end
+    save_model: bool = True  # keep the latest weights in model.pt, in the run's folder
+    eval_episodes: int = 100  # episodes of evaluation at the end, without noise
+    eval_max_steps: int = 10_000  # give up on an evaluation if an episode lasts longer
 
     env_id: str = "envs:Savings-v0"  # a Gymnasium id, or module:Id to import the module first
-    total_timesteps: int = 30_000  # decisions to train on; the schedules below count them too
-    learning_rate: float = 3e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the step size linearly to zero
-    num_envs: int = 8  # copies of the env
-    buffer_size: int = 200_000  # transitions in the replay buffer
-    gamma: float = 0.95  # discount factor
+    total_timesteps: int = 30_000  # env steps to train on; the schedules below count them too
+    learning_rate: float = 3e-3  # of Adam
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    num_envs: int = 8  # parallel envs
+    buffer_size: int = 20_000  # transitions in the replay buffer; a glitch in the rewards lasts as long
+    gamma: float = 0.99  # discount factor
     tau: float = 0.1  # how far the target networks move towards the online ones at each update
     batch_size: int = 256  # transitions per update
     exploration_noise: float = 0.1  # standard deviation of the noise, in half-widths of the bounds
-    learning_starts: int = 1_000  # decisions of uniform random play before the first update
-    train_frequency: int = 4  # decisions per critic update
+    learning_starts: int = 1_000  # env steps of uniform random play before the first update
+    train_frequency: int = 4  # env steps per critic update
     policy_frequency: int = 2  # critic updates per actor update
     saturation_coef: float = 1e-4  # weight of the penalty that keeps the sigmoid from saturating
+    norm_reward: bool = True  # divide rewards by the RMS of those in the replay buffer
+    allow_illegal: bool = False  # go on when the env reports an illegal action
+    one_player: bool = False  # accept an env that has a current_player, and take every reward as one player's
     env_kwargs: str = "{}"  # keywords for the env, as JSON: '{"size": 8}'
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
 
@@ -113,33 +121,40 @@ class UnitActions(gym.Wrapper):
 
 
 class Tidy(gym.Wrapper):
-    """Makes the reward a float, and frees info["episode"] for RecordEpisodeStatistics."""
+    """Stops at what would make the run wrong. Drops the env's info, since a vector env cannot batch every entry."""
 
-    drop_info = False  # whether to drop the rest of the env's info too
+    def __init__(self, env: gym.Env, allow_illegal: bool, one_player: bool) -> None:
+        super().__init__(env)
+        self.allow_illegal = allow_illegal
+        self.one_player = one_player
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        return obs, self.tidy(info)
+        if not self.one_player and ("current_player" in info or self.has_wrapper_attr("current_player")):
+            raise ValueError("the env has a current_player: use self-play, or --one-player if all turns are one side's")
+        return obs, {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, float(reward), terminated, truncated, self.tidy(info)
+        if not self.allow_illegal and any(np.count_nonzero(info[key]) for key in ILLEGAL_KEYS if key in info):
+            raise ValueError(
+                f"the env reports that action {action} is illegal: fix its bounds, or pass --allow-illegal"
+            )
+        return obs, float(reward), terminated, truncated, {}
 
-    def tidy(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {} if self.drop_info else {key: info[key] for key in info if key != "episode"}
 
-
-def make_env(env_id: str, video_dir: str | None = None, **env_kwargs: Any) -> gym.Env:
+def make_env(
+    env_id: str, video_dir: str | None = None, allow_illegal: bool = False, one_player: bool = False, **env_kwargs: Any
+) -> gym.Env:
     env_kwargs |= {"render_mode": "rgb_array"} if video_dir else {}
-    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs))
+    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs), allow_illegal, one_player)
     space = env.action_space
     if not (isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)):
         raise ValueError(f"the actions must be a Box of floats, not {space}")
     if video_dir:
         env = gym.wrappers.RecordVideo(env, video_dir)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # scale rewards after this line
-    env = gym.wrappers.FlattenObservation(env)  # a Discrete observation becomes one-hot
-    return UnitActions(env)
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # change rewards after this line, to log raw returns
+    return UnitActions(gym.wrappers.FlattenObservation(env))  # a Discrete observation becomes one-hot
 
 
 def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
@@ -188,8 +203,12 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> SimpleNamespace:
         rows = np.random.randint(min(self.added, self.capacity), size=batch_size)
-        batch = {name: torch.from_numpy(values[rows]) for name, values in self.fields.items()}
-        return SimpleNamespace(**{name: values.to(self.device) for name, values in batch.items()})
+        batch = {name: torch.as_tensor(values[rows], device=self.device) for name, values in self.fields.items()}
+        return SimpleNamespace(**batch)
+
+    def reward_rms(self) -> float:
+        """Rewards are divided by this, and never clipped, which would underweight a rare one."""
+        return float(np.sqrt(np.mean(np.square(self.fields["rewards"][: self.added])))) + 1e-8
 
 
 def explore(unit: np.ndarray, noise: float) -> np.ndarray:
@@ -198,20 +217,25 @@ def explore(unit: np.ndarray, noise: float) -> np.ndarray:
 
 
 @torch.no_grad()
-def evaluate(actor: nn.Module, args: Args, device: torch.device) -> float:
-    env: Any = make_env(args.env_id, **json.loads(args.env_kwargs))
-    env = gym.wrappers.TimeLimit(env, 10_000)  # a greedy policy can loop
-    total_reward = 0.0
+def evaluate(actor: nn.Module, env_fn: Callable[[], Any], args: Args, device: torch.device) -> float | None:
+    """The mean return on new envs, or None if no episode is asked for or one does not end."""
+    envs = [env_fn() for _ in range(min(args.num_envs, args.eval_episodes))]  # each may draw a problem when built
+    returns = []
     for episode in range(args.eval_episodes):
-        obs, _ = env.reset(seed=args.seed + args.num_envs + episode)
-        terminated = truncated = False
-        while not (terminated or truncated):
-            x = torch.tensor(obs, dtype=torch.float32, device=device)
-            action = actor(x).sigmoid().cpu().numpy()
-            obs, _, terminated, truncated, _ = env.step(action)
-        total_reward += float(env.get_wrapper_attr("episode_returns"))  # raw, as in the logs
-    env.close()
-    return total_reward / args.eval_episodes
+        env = envs[episode % len(envs)]
+        obs, info = env.reset(seed=args.seed + args.num_envs + episode)
+        for _ in range(args.eval_max_steps):
+            x = torch.tensor(obs, dtype=torch.float32, device=device).unsqueeze(0)
+            obs, _, terminated, truncated, info = env.step(actor(x)[0].sigmoid().cpu().numpy())
+            if terminated or truncated:
+                break
+        else:
+            print("No mean return: an episode outlasted --eval-max-steps. Raise that limit.")
+            break
+        returns.append(info["episode"]["r"])
+    for env in envs:
+        env.close()
+    return float(np.mean(returns)) if 0 < len(returns) == args.eval_episodes else None
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -243,13 +267,12 @@ def train(args: Args) -> dict[str, Any]:
     torch.set_num_threads(1)  # small networks run slower on more
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
-    # SAME_STEP resets an env within the step that ends its episode, so every step is a decision.
-    # The ended episode's last observation and info are then in "final_obs" and "final_info".
-    env_fns = [lambda: make_env(args.env_id, **env_kwargs)] * args.num_envs
+    env_fn = partial(make_env, args.env_id, allow_illegal=args.allow_illegal, one_player=args.one_player, **env_kwargs)
+    env_fns = [env_fn] * args.num_envs
     if args.capture_video:
-        env_fns[0] = lambda: make_env(args.env_id, f"{run_dir}/videos", **env_kwargs)
+        env_fns[0] = partial(env_fn, video_dir=f"{run_dir}/videos")
+    # BOUNDS: SAME_STEP resets in an episode's last step, so no action is ever chosen for an ended episode.
     envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
-    envs.set_attr("drop_info", True)  # in Tidy: a vector env cannot batch every kind of info
     obs_size = gym.spaces.flatdim(envs.single_observation_space)
     action_size = gym.spaces.flatdim(envs.single_action_space)
     actor = mlp(obs_size, action_size, std=0.01).to(device)  # its sigmoid is the unit action
@@ -266,6 +289,8 @@ def train(args: Args) -> dict[str, Any]:
     obs, _ = envs.reset(seed=args.seed)
 
     while global_step < args.total_timesteps:
+        if args.save_model and global_step % (100 * args.num_envs) == 0:  # so that a run that stops keeps its weights
+            torch.save(actor.state_dict(), f"{run_dir}/model.pt")
         if args.anneal_lr:
             frac = 1.0 - global_step / args.total_timesteps
             q_optimizer.param_groups[0]["lr"] = frac * args.learning_rate
@@ -293,12 +318,14 @@ def train(args: Args) -> dict[str, Any]:
         )
         obs = next_obs
 
-        # One pass for each decision, so that the frequencies mean the same for any --num-envs.
+        # One pass for each env step, so that the frequencies mean the same for any --num-envs.
         for _ in range(args.num_envs):
             global_step += 1
             if global_step <= args.learning_starts or global_step % args.train_frequency != 0:
                 continue
             data = rb.sample(args.batch_size)
+            if args.norm_reward:
+                data.rewards /= rb.reward_rms()
             with torch.no_grad():
                 next_actions = target_actor(data.next_observations).sigmoid()
                 next_q = qf1_target(data.next_observations, next_actions)
@@ -347,9 +374,8 @@ def train(args: Args) -> dict[str, Any]:
     envs.close()
     if args.save_model:
         torch.save(actor.state_dict(), f"{run_dir}/model.pt")
-    eval_return_mean = None
-    if args.eval_episodes > 0:
-        eval_return_mean = evaluate(actor.eval(), args, device)
+    eval_return_mean = evaluate(actor.eval(), env_fn, args, device)
+    if eval_return_mean is not None:
         writer.add_scalar("eval/return_mean", eval_return_mean, global_step)
         print(f"eval_return_mean: {eval_return_mean:.6g}")
     writer.close()

@@ -3,9 +3,9 @@
     python dqn_mask.py
     python dqn_mask.py --env-id my_env:MyEnv-v0 --track
 
-The env gives its mask as `action_masks()` or `info["action_mask"]`, with 1 for legal.
+The env gives its mask as `action_masks()` or `info["action_mask"]`, with 1 for legal, also at a time limit.
 `grep MASK:` shows what masking adds to DQN.
-Observations and rewards are used as they come, so keep them near 1. The full script scales both.
+Observations are used as they come, so keep them near 1. The full script scales them.
 Resuming, workers, games, other mask conventions and more checks are in the full dqn_mask.py.
 """
 
@@ -13,8 +13,10 @@ import json
 import random
 import sys
 import time
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +29,8 @@ import tyro
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
+ILLEGAL_KEYS = ("illegal_action", "invalid_action", "illegal_move", "invalid_move", "illegal", "invalid")  # in info
+
 
 @dataclass
 class Args:
@@ -38,88 +42,83 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env (needs moviepy)
-    save_model: bool = True  # write the weights to model.pt in the run's folder
-    eval_episodes: int = 100  # episodes of greedy evaluation at the end
+    save_model: bool = True  # keep the latest weights in model.pt, in the run's folder
+    eval_episodes: int = 100  # episodes of evaluation at the end, played greedily and again by sampling
+    eval_max_steps: int = 10_000  # give up on an evaluation if an episode lasts longer
 
     env_id: str = "Taxi-v4"  # a Gymnasium id, or module:Id to import the module first
-    total_timesteps: int = 100_000  # decisions to train on; the schedules below count them too
-    learning_rate: float = 2e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the step size linearly to zero
-    num_envs: int = 16  # copies of the env
-    buffer_size: int = 200_000  # transitions in the replay buffer
-    gamma: float = 0.95  # discount factor
+    total_timesteps: int = 100_000  # env steps to train on; the schedules below count them too
+    learning_rate: float = 2e-3  # of Adam
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    num_envs: int = 16  # parallel envs
+    buffer_size: int = 20_000  # transitions in the replay buffer; a glitch in the rewards lasts as long
+    gamma: float = 0.99  # discount factor
     tau: float = 1.0  # how far the target network moves towards the online one when it is updated
-    target_network_frequency: int = 500  # decisions between updates of the target network
+    target_network_frequency: int = 100  # env steps between updates of the target network
     batch_size: int = 256  # transitions per update
     start_e: float = 1.0  # epsilon at the start
     end_e: float = 0.05  # epsilon at the end
     exploration_fraction: float = 0.5  # the share of --total-timesteps over which epsilon falls
-    learning_starts: int = 2_000  # decisions of random legal play before the first update
-    train_frequency: int = 16  # decisions per update
+    learning_starts: int = 2_000  # env steps of random legal play before the first update
+    train_frequency: int = 16  # env steps per update
     double_q: bool = True  # the online network picks the next action, and the target values it
+    norm_reward: bool = True  # divide rewards by the RMS of those in the replay buffer
+    allow_illegal: bool = False  # go on when the env reports an illegal action
+    one_player: bool = False  # accept an env that has a current_player, and take every reward as one player's
     env_kwargs: str = "{}"  # keywords for the env, as JSON: '{"size": 8}'
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
 
 
-class MaskInInfo(gym.Wrapper):
-    """Puts the env's mask into info["action_mask"] as a flat bool array, True where legal."""
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        return obs, self.with_mask(info)
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if terminated:  # MASK: nothing is legal after an ending, whatever the env says
-            info = info | {"action_mask": np.zeros(gym.spaces.flatdim(self.action_space), bool)}
-        else:
-            info = self.with_mask(info)
-        return obs, reward, terminated, truncated, info
-
-    def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        mask = info.get("action_mask")
-        if self.env.has_wrapper_attr("action_masks"):
-            mask = self.env.get_wrapper_attr("action_masks")()
-            if not np.array_equal(np.ravel(mask), np.ravel(info.get("action_mask", mask))):
-                raise ValueError('action_masks() and the "action_mask" entry disagree: give one')
-        if mask is None:
-            raise ValueError('no action mask: the env needs action_masks() or info["action_mask"]')
-        mask = np.ravel(mask)
-        size = gym.spaces.flatdim(self.action_space)
-        if len(mask) != size or not np.array_equal(mask, mask.astype(bool)):
-            raise ValueError(f"the mask must be {size} zeros and ones, not {mask}")
-        return info | {"action_mask": mask.astype(bool)}
+def read_mask(env: gym.Env, obs: Any, info: dict[str, Any]) -> np.ndarray:
+    """A flat array, True where legal. A mask may come as a tensor, a list, or one array for each component."""
+    entry = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
+    answer = env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else entry
+    if answer is None:
+        raise ValueError('no action mask: the env needs action_masks() or info["action_mask"]')
+    mask = answer.ravel() if isinstance(answer, np.ndarray) else np.concatenate(list(answer), axis=None)
+    if entry is not None and entry is not answer and not np.array_equal(mask, np.concatenate(list(entry), axis=None)):
+        raise ValueError('action_masks() and the "action_mask" entry disagree: give one')
+    size = gym.spaces.flatdim(env.action_space)
+    if len(mask) != size or not np.array_equal(mask, mask.astype(bool)):
+        raise ValueError(f"the mask must be {size} zeros and ones, not {mask}")
+    return mask.astype(bool)
 
 
 class Tidy(gym.Wrapper):
-    """Makes the reward a float, and frees info["episode"] for RecordEpisodeStatistics."""
+    """Stops at what would make the run wrong. Keeps only the mask of info: a vector env cannot batch every entry."""
 
-    drop_info = False  # whether to drop all of info but the mask
+    def __init__(self, env: gym.Env, allow_illegal: bool, one_player: bool) -> None:
+        super().__init__(env)
+        self.allow_illegal = allow_illegal
+        self.one_player = one_player
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        return obs, self.tidy(obs, info)
+        if not self.one_player and ("current_player" in info or self.has_wrapper_attr("current_player")):
+            raise ValueError("the env has a current_player: use self-play, or --one-player if all turns are one side's")
+        return obs, {"action_mask": read_mask(self.env, obs, info)}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, float(reward), terminated, truncated, self.tidy(obs, info)
+        if not self.allow_illegal and any(np.count_nonzero(info[key]) for key in ILLEGAL_KEYS if key in info):
+            raise ValueError(f"the env reports that action {action} is illegal: fix its mask, or pass --allow-illegal")
+        info = {} if terminated else {"action_mask": read_mask(self.env, obs, info)}  # MASK: an ending needs none
+        if truncated and not terminated and not info["action_mask"].any():  # MASK: it is needed for the target
+            raise ValueError("the mask is empty at a time limit: give the last state's, or set terminated")
+        return obs, float(reward), terminated, truncated, info
 
-    def tidy(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
-        kept = {} if self.drop_info else {key: info[key] for key in info if key != "episode"}
-        mask = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
-        return kept if mask is None else kept | {"action_mask": mask}  # MASK: always kept
 
-
-def make_env(env_id: str, video_dir: str | None = None, **env_kwargs: Any) -> gym.Env:
+def make_env(
+    env_id: str, video_dir: str | None = None, allow_illegal: bool = False, one_player: bool = False, **env_kwargs: Any
+) -> gym.Env:
     env_kwargs |= {"render_mode": "rgb_array"} if video_dir else {}
-    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs))
+    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs), allow_illegal, one_player)
     if not isinstance(env.action_space, gym.spaces.Discrete):
         raise ValueError(f"the actions must be Discrete, not {env.action_space}")
     if video_dir:
         env = gym.wrappers.RecordVideo(env, video_dir)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # scale rewards after this line
-    env = gym.wrappers.FlattenObservation(env)  # a Discrete observation becomes one-hot
-    return MaskInInfo(env)
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # change rewards after this line, to log raw returns
+    return gym.wrappers.FlattenObservation(env)  # a Discrete observation becomes one-hot
 
 
 def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
@@ -163,8 +162,12 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> SimpleNamespace:
         rows = np.random.randint(min(self.added, self.capacity), size=batch_size)
-        batch = {name: torch.from_numpy(values[rows]) for name, values in self.fields.items()}
-        return SimpleNamespace(**{name: values.to(self.device) for name, values in batch.items()})
+        batch = {name: torch.as_tensor(values[rows], device=self.device) for name, values in self.fields.items()}
+        return SimpleNamespace(**batch)
+
+    def reward_rms(self) -> float:
+        """Rewards are divided by this, and never clipped, which would underweight a rare one."""
+        return float(np.sqrt(np.mean(np.square(self.fields["rewards"][: self.added])))) + 1e-8
 
 
 def masked_argmax(scores: Tensor, mask: Tensor) -> Tensor:
@@ -187,27 +190,33 @@ def td_target(data: SimpleNamespace, chooser_q: Tensor, target_q: Tensor, gamma:
     """The reward plus the discounted `target_q` of the next action that `chooser_q` likes best."""
     next_actions = masked_argmax(chooser_q, data.next_masks)  # MASK: illegal Qs are never trained
     next_values = target_q.gather(1, next_actions.unsqueeze(1)).squeeze(1)
-    ended = data.terminations | ~data.next_masks.any(1)  # MASK: nothing legal, nothing to earn
-    return data.rewards + gamma * next_values.masked_fill(ended, 0.0)
+    return data.rewards + gamma * next_values.masked_fill(data.terminations, 0.0)
 
 
 @torch.no_grad()
-def evaluate(q_network: QNetwork, args: Args, device: torch.device) -> float:
-    env: Any = make_env(args.env_id, **json.loads(args.env_kwargs))
-    env = gym.wrappers.TimeLimit(env, 10_000)  # a greedy policy can loop
-    total_reward = 0.0
+def evaluate(
+    q_network: QNetwork, env_fn: Callable[[], Any], args: Args, device: torch.device, greedy: bool
+) -> float | None:
+    """The mean return on new envs, or None if no episode is asked for or one does not end."""
+    envs = [env_fn() for _ in range(min(args.num_envs, args.eval_episodes))]  # each may draw a problem when built
+    returns = []
     for episode in range(args.eval_episodes):
+        env = envs[episode % len(envs)]
         obs, info = env.reset(seed=args.seed + args.num_envs + episode)
-        terminated = truncated = False
-        while not (terminated or truncated):
-            x = torch.tensor(obs, dtype=torch.float32, device=device)
-            mask = torch.tensor(info["action_mask"], device=device)  # MASK: still needed
-            choice = epsilon_greedy(q_network(x.unsqueeze(0)), mask.unsqueeze(0), epsilon=0.0)
-            action = choice.item() + env.action_space.start
-            obs, _, terminated, truncated, info = env.step(action)
-        total_reward += float(env.get_wrapper_attr("episode_returns"))  # raw, as in the logs
-    env.close()
-    return total_reward / args.eval_episodes
+        for _ in range(args.eval_max_steps):
+            x = torch.tensor(obs, dtype=torch.float32, device=device).unsqueeze(0)
+            mask = torch.tensor(info["action_mask"], device=device).unsqueeze(0)  # MASK: here too
+            action = epsilon_greedy(q_network(x), mask, 0.0 if greedy else args.end_e)
+            obs, _, terminated, truncated, info = env.step(action.item() + env.action_space.start)
+            if terminated or truncated:
+                break
+        else:
+            print(f"No mean return with {greedy=}: an episode outlasted --eval-max-steps. Raise that limit.")
+            break
+        returns.append(info["episode"]["r"])
+    for env in envs:
+        env.close()
+    return float(np.mean(returns)) if 0 < len(returns) == args.eval_episodes else None
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -239,13 +248,12 @@ def train(args: Args) -> dict[str, Any]:
     torch.set_num_threads(1)  # small networks run slower on more
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
-    # SAME_STEP resets in an episode's last step, whose results go to "final_obs" and "final_info".
-    env_fns = [lambda: make_env(args.env_id, **env_kwargs)] * args.num_envs
+    env_fn = partial(make_env, args.env_id, allow_illegal=args.allow_illegal, one_player=args.one_player, **env_kwargs)
+    env_fns = [env_fn] * args.num_envs
     if args.capture_video:
-        env_fns[0] = lambda: make_env(args.env_id, f"{run_dir}/videos", **env_kwargs)
-    same_step = gym.vector.AutoresetMode.SAME_STEP  # MASK: never act on an ended episode's mask
-    envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=same_step)
-    envs.set_attr("drop_info", True)  # in Tidy: a vector env cannot batch every kind of info
+        env_fns[0] = partial(env_fn, video_dir=f"{run_dir}/videos")
+    # MASK: SAME_STEP resets in an episode's last step, so no action is ever chosen for an ended episode.
+    envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
     obs_size = gym.spaces.flatdim(envs.single_observation_space)
     q_network = QNetwork(obs_size, envs.single_action_space.n).to(device)
     target_network = deepcopy(q_network)
@@ -258,6 +266,8 @@ def train(args: Args) -> dict[str, Any]:
     obs, infos = envs.reset(seed=args.seed)
 
     while global_step < args.total_timesteps:
+        if args.save_model and global_step % (100 * args.num_envs) == 0:  # so that a run that stops keeps its weights
+            torch.save(q_network.state_dict(), f"{run_dir}/model.pt")
         if args.anneal_lr:
             frac = 1.0 - global_step / args.total_timesteps
             optimizer.param_groups[0]["lr"] = frac * args.learning_rate
@@ -290,11 +300,13 @@ def train(args: Args) -> dict[str, Any]:
         )
         obs = next_obs
 
-        # One pass for each decision, so that the frequencies mean the same for any --num-envs.
+        # One pass for each env step, so that the frequencies mean the same for any --num-envs.
         for _ in range(args.num_envs):
             global_step += 1
             if global_step > args.learning_starts and global_step % args.train_frequency == 0:
                 data = rb.sample(args.batch_size)
+                if args.norm_reward:
+                    data.rewards /= rb.reward_rms()
                 with torch.no_grad():
                     target_q = target_network(data.next_observations)
                     chooser_q = q_network(data.next_observations) if args.double_q else target_q
@@ -332,15 +344,20 @@ def train(args: Args) -> dict[str, Any]:
     envs.close()
     if args.save_model:
         torch.save(q_network.state_dict(), f"{run_dir}/model.pt")
-    eval_return_mean = None
-    if args.eval_episodes > 0:
-        eval_return_mean = evaluate(q_network.eval(), args, device)
-        writer.add_scalar("eval/return_mean", eval_return_mean, global_step)
-        print(f"eval_return_mean: {eval_return_mean:.6g}")
+
+    # Greedy play can loop where sampling gets through, so both are evaluated and the better counts.
+    greedy = evaluate(q_network.eval(), env_fn, args, device, greedy=True)
+    sampled = evaluate(q_network, env_fn, args, device, greedy=False)
+    best = max((mean for mean in (greedy, sampled) if mean is not None), default=None)
+    result = {"eval_greedy_return_mean": greedy, "eval_sampled_return_mean": sampled, "eval_return_mean": best}
+    for name, mean in result.items():
+        if mean is not None:
+            writer.add_scalar(name.replace("eval_", "eval/"), mean, global_step)
+            print(f"{name}: {mean:.6g}")
     writer.close()
     if args.track:
         wandb.finish()
-    return {"eval_return_mean": eval_return_mean, "global_step": global_step, "run_dir": run_dir}
+    return result | {"global_step": global_step, "run_dir": run_dir}
 
 
 if __name__ == "__main__":

@@ -8,14 +8,17 @@ Actions are a Tuple of Discrete and Box parts, decided in order. The env's
 a mask with 1 for legal, or a Box's `(low, high)`. Without it, `action_masks()` covers the Discrete
 parts, side by side, and the Boxes keep their own bounds.
 `grep -A1 -E 'MASK:|BOUNDS:'` shows what this adds to PPO. The default env comes with masked-rl.
-Observations and rewards are used as they come, so keep them near 1.
+Observations are used as they come, so keep them near 1.
 """
 
 import json
 import random
 import sys
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -28,6 +31,8 @@ from torch import Tensor, nn
 from torch.distributions import Beta, Categorical
 from torch.utils.tensorboard import SummaryWriter
 
+ILLEGAL_KEYS = ("illegal_action", "invalid_action", "illegal_move", "invalid_move", "illegal", "invalid")  # in info
+
 
 @dataclass
 class Args:
@@ -39,27 +44,31 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env (needs moviepy)
-    save_model: bool = True  # write the weights to model.pt in the run's folder
-    eval_episodes: int = 100  # episodes of greedy evaluation at the end
+    save_model: bool = True  # keep the latest weights in model.pt, in the run's folder
+    eval_episodes: int = 100  # episodes of evaluation at the end, played greedily and again by sampling
+    eval_max_steps: int = 10_000  # give up on an evaluation if an episode lasts longer
 
     env_id: str = "envs:Machines-v0"  # a Gymnasium id, or module:Id to import the module first
-    total_timesteps: int = 100_000  # decisions to train on, rounded up to whole rollouts
-    learning_rate: float = 2e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the step size linearly to zero
-    num_envs: int = 16  # copies of the env
-    num_steps: int = 64  # steps of each copy per rollout
-    gamma: float = 0.98  # discount factor
+    total_timesteps: int = 100_000  # env steps to train on, rounded up to whole rollouts
+    learning_rate: float = 2e-3  # of Adam
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    num_envs: int = 16  # parallel envs
+    num_steps: int = 64  # steps of each env per rollout
+    gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # lambda of generalised advantage estimation
     num_minibatches: int = 8  # minibatches per epoch
     update_epochs: int = 4  # passes over each rollout
-    norm_adv: bool = True  # standardise the advantages of each minibatch
+    norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    ent_coef: float = 0.01  # weight of the entropy bonus
+    ent_coef: float = 0.001  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
     target_kl: float | None = None  # end an update's epochs early above this approximate KL
     even_split: int = 0  # start from this many equal shares of a budget: one a Box, one unspent
+    norm_reward: bool = True  # divide rewards by the RMS of the discounted return over the last 20 rollouts
+    allow_illegal: bool = False  # go on when the env reports an illegal action
+    one_player: bool = False  # accept an env that has a current_player, and take every reward as one player's
     env_kwargs: str = "{}"  # keywords for the env, as JSON: '{"size": 8}'
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
 
@@ -106,30 +115,36 @@ def ask_next_part(env: Any, prefix: tuple) -> Any:
 
 
 class Tidy(gym.Wrapper):
-    """Makes the reward a float, and frees info["episode"] for RecordEpisodeStatistics."""
+    """Stops at what would make the run wrong. Drops the env's info, since a vector env cannot batch every entry."""
 
-    drop_info = False  # whether to drop the rest of the env's info too
+    def __init__(self, env: gym.Env, allow_illegal: bool, one_player: bool) -> None:
+        super().__init__(env)
+        self.allow_illegal = allow_illegal
+        self.one_player = one_player
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        return obs, self.tidy(info)
+        if not self.one_player and ("current_player" in info or self.has_wrapper_attr("current_player")):
+            raise ValueError("the env has a current_player: use self-play, or --one-player if all turns are one side's")
+        return obs, {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, float(reward), terminated, truncated, self.tidy(info)
+        if not self.allow_illegal and any(np.count_nonzero(info[key]) for key in ILLEGAL_KEYS if key in info):
+            raise ValueError(f"the env reports that action {action} is illegal: fix its mask, or pass --allow-illegal")
+        return obs, float(reward), terminated, truncated, {}
 
-    def tidy(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {} if self.drop_info else {key: info[key] for key in info if key != "episode"}
 
-
-def make_env(env_id: str, video_dir: str | None = None, **env_kwargs: Any) -> gym.Env:
+def make_env(
+    env_id: str, video_dir: str | None = None, allow_illegal: bool = False, one_player: bool = False, **env_kwargs: Any
+) -> gym.Env:
     env_kwargs |= {"render_mode": "rgb_array"} if video_dir else {}
-    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs))
+    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs), allow_illegal, one_player)
     if not isinstance(env.action_space, gym.spaces.Tuple):  # a Dict would sort the parts by name
         raise ValueError(f"the actions must be a Tuple, in order of choice, not {env.action_space}")
     if video_dir:
         env = gym.wrappers.RecordVideo(env, video_dir)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # scale rewards after this line
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # change rewards after this line, to log raw returns
     return gym.wrappers.FlattenObservation(env)  # a Discrete observation becomes one-hot
 
 
@@ -289,20 +304,26 @@ class Agent(nn.Module):
         return torch.stack(logprobs).sum(0), torch.stack(entropies).sum(0), value
 
 
-def evaluate(agent: Agent, args: Args, device: torch.device) -> float:
-    env: Any = make_env(args.env_id, **json.loads(args.env_kwargs))
-    env = gym.wrappers.TimeLimit(env, 10_000)  # a greedy policy can loop
-    total_reward = 0.0
+def evaluate(agent: Agent, env_fn: Callable[[], Any], args: Args, device: torch.device, greedy: bool) -> float | None:
+    """The mean return on new envs, or None if no episode is asked for or one does not end."""
+    envs = [env_fn() for _ in range(min(args.num_envs, args.eval_episodes))]  # each may draw a problem when built
+    returns = []
     for episode in range(args.eval_episodes):
-        obs, _ = env.reset(seed=args.seed + args.num_envs + episode)
-        terminated = truncated = False
-        while not (terminated or truncated):
-            x = torch.tensor(obs, dtype=torch.float32, device=device)
-            _, _, [action] = agent.act(x.unsqueeze(0), [env], greedy=True)  # MASK: here too
-            obs, _, terminated, truncated, _ = env.step(action)
-        total_reward += float(env.get_wrapper_attr("episode_returns"))  # raw, as in the logs
-    env.close()
-    return total_reward / args.eval_episodes
+        env = envs[episode % len(envs)]
+        obs, info = env.reset(seed=args.seed + args.num_envs + episode)
+        for _ in range(args.eval_max_steps):
+            x = torch.tensor(obs, dtype=torch.float32, device=device).unsqueeze(0)
+            _, _, [action] = agent.act(x, [env], greedy)  # MASK: here too
+            obs, _, terminated, truncated, info = env.step(action)
+            if terminated or truncated:
+                break
+        else:
+            print(f"No mean return with {greedy=}: an episode outlasted --eval-max-steps. Raise that limit.")
+            break
+        returns.append(info["episode"]["r"])
+    for env in envs:
+        env.close()
+    return float(np.mean(returns)) if 0 < len(returns) == args.eval_episodes else None
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -334,14 +355,12 @@ def train(args: Args) -> dict[str, Any]:
     torch.set_num_threads(1)  # small networks run slower on more
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
-    # SAME_STEP resets an env within the step that ends its episode, so every step is a decision.
-    # The ended episode's last observation and info are then in "final_obs" and "final_info".
-    env_fns = [lambda: make_env(args.env_id, **env_kwargs)] * args.num_envs
+    env_fn = partial(make_env, args.env_id, allow_illegal=args.allow_illegal, one_player=args.one_player, **env_kwargs)
+    env_fns = [env_fn] * args.num_envs
     if args.capture_video:
-        env_fns[0] = lambda: make_env(args.env_id, f"{run_dir}/videos", **env_kwargs)
-    same_step = gym.vector.AutoresetMode.SAME_STEP  # MASK: never act on an ended episode's mask
-    envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=same_step)
-    envs.set_attr("drop_info", True)  # in Tidy: a vector env cannot batch every kind of info
+        env_fns[0] = partial(env_fn, video_dir=f"{run_dir}/videos")
+    # MASK: SAME_STEP resets in an episode's last step, so no action is ever chosen for an ended episode.
+    envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
     obs_size = gym.spaces.flatdim(envs.single_observation_space)
     agent = Agent(obs_size, envs.single_action_space, args.even_split).to(device)
     optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5)
@@ -355,6 +374,8 @@ def train(args: Args) -> dict[str, Any]:
     rewards = torch.zeros(shape, device=device)
     dones = torch.zeros(shape, device=device)  # 1 where the step ended its episode
     advantages = torch.zeros(shape, device=device)
+    discounted = np.zeros(args.num_envs)  # each env's discounted return so far
+    recent_discounted: deque[np.ndarray] = deque(maxlen=20 * args.num_steps)  # a window, so a glitch is forgotten
 
     global_step = 0
     start_time = time.time()
@@ -362,11 +383,14 @@ def train(args: Args) -> dict[str, Any]:
     next_obs, _ = envs.reset(seed=args.seed)
 
     while global_step < args.total_timesteps:
+        if args.save_model:  # so that a run that stops keeps its weights
+            torch.save(agent.state_dict(), f"{run_dir}/model.pt")
         if args.anneal_lr:
             frac = 1.0 - global_step / args.total_timesteps
             optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
         # Rollout
+        final_values = torch.zeros(shape, device=device)
         for step in range(args.num_steps):
             global_step += args.num_envs
             obs[step] = torch.tensor(next_obs)
@@ -376,11 +400,13 @@ def train(args: Args) -> dict[str, Any]:
             next_obs, reward, terminations, truncations, infos = envs.step(action)
             rewards[step] = torch.tensor(reward)
             dones[step] = torch.tensor(terminations | truncations)
+            recent_discounted.append(args.gamma * discounted + reward)
+            discounted = np.where(terminations | truncations, 0.0, recent_discounted[-1])
 
             # A time limit is not an ending: the last state's value stands in for what was cut off.
             for i in np.flatnonzero(truncations & ~terminations):
                 final_obs = torch.tensor(infos["final_obs"][i], dtype=torch.float32, device=device)
-                rewards[step, i] += args.gamma * agent.get_value(final_obs).item()
+                final_values[step, i] = agent.get_value(final_obs).item()
             for i in np.flatnonzero(terminations | truncations):
                 episode = infos["final_info"]["episode"]
                 episodic_returns.append(episode["r"][i])
@@ -395,6 +421,9 @@ def train(args: Args) -> dict[str, Any]:
             next_value = agent.get_value(torch.tensor(next_obs, dtype=torch.float32, device=device))
 
         # Advantages
+        if args.norm_reward:  # and never clipped, which would underweight a rare one
+            rewards /= np.sqrt(np.mean(np.square(recent_discounted))) + 1e-8
+        rewards += args.gamma * final_values
         values = b_values.view(shape)
         lastgaelam = torch.zeros_like(next_value)
         for t in reversed(range(args.num_steps)):
@@ -409,9 +438,8 @@ def train(args: Args) -> dict[str, Any]:
         # Update
         for _ in range(args.update_epochs):
             for mb_inds in torch.randperm(len(b_obs)).chunk(args.num_minibatches):
-                mb_actions = b_actions[mb_inds]
                 mb_limits = b_limits[mb_inds]  # MASK: as sampled, or the ratio mixes two policies
-                newlogprob, entropy, newvalue = agent.score(b_obs[mb_inds], mb_limits, mb_actions)
+                newlogprob, entropy, newvalue = agent.score(b_obs[mb_inds], mb_limits, b_actions[mb_inds])
                 logratio = newlogprob - b_logprobs[mb_inds]
                 ratio = logratio.exp()
 
@@ -463,15 +491,20 @@ def train(args: Args) -> dict[str, Any]:
     envs.close()
     if args.save_model:
         torch.save(agent.state_dict(), f"{run_dir}/model.pt")
-    eval_return_mean = None
-    if args.eval_episodes > 0:
-        eval_return_mean = evaluate(agent.eval(), args, device)
-        writer.add_scalar("eval/return_mean", eval_return_mean, global_step)
-        print(f"eval_return_mean: {eval_return_mean:.6g}")
+
+    # Greedy play can loop where sampling gets through, so both are evaluated and the better counts.
+    greedy = evaluate(agent.eval(), env_fn, args, device, greedy=True)
+    sampled = evaluate(agent, env_fn, args, device, greedy=False)
+    best = max((mean for mean in (greedy, sampled) if mean is not None), default=None)
+    result = {"eval_greedy_return_mean": greedy, "eval_sampled_return_mean": sampled, "eval_return_mean": best}
+    for name, mean in result.items():
+        if mean is not None:
+            writer.add_scalar(name.replace("eval_", "eval/"), mean, global_step)
+            print(f"{name}: {mean:.6g}")
     writer.close()
     if args.track:
         wandb.finish()
-    return {"eval_return_mean": eval_return_mean, "global_step": global_step, "run_dir": run_dir}
+    return result | {"global_step": global_step, "run_dir": run_dir}
 
 
 if __name__ == "__main__":

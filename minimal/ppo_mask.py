@@ -5,7 +5,7 @@
 
 The env gives its mask as `action_masks()` or `info["action_mask"]`, with 1 for legal. For
 MultiDiscrete, the components' masks lie side by side. `grep MASK:` shows what masking adds to PPO.
-Observations and rewards are used as they come, so keep them near 1. The full script scales both.
+Observations are used as they come, so keep them near 1. The full script scales them.
 Resuming, workers, other mask conventions and more checks are in the full ppo_mask.py of masked-rl.
 """
 
@@ -13,7 +13,10 @@ import json
 import random
 import sys
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -26,6 +29,8 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.utils.tensorboard import SummaryWriter
 
+ILLEGAL_KEYS = ("illegal_action", "invalid_action", "illegal_move", "invalid_move", "illegal", "invalid")  # in info
+
 
 @dataclass
 class Args:
@@ -37,26 +42,30 @@ class Args:
     wandb_project_name: str = "masked-rl"  # the wandb project
     wandb_entity: str | None = None  # the wandb team
     capture_video: bool = False  # record some episodes of the first env (needs moviepy)
-    save_model: bool = True  # write the weights to model.pt in the run's folder
-    eval_episodes: int = 100  # episodes of greedy evaluation at the end
+    save_model: bool = True  # keep the latest weights in model.pt, in the run's folder
+    eval_episodes: int = 100  # episodes of evaluation at the end, played greedily and again by sampling
+    eval_max_steps: int = 10_000  # give up on an evaluation if an episode lasts longer
 
     env_id: str = "Taxi-v4"  # a Gymnasium id, or module:Id to import the module first
-    total_timesteps: int = 500_000  # decisions to train on, rounded up to whole rollouts
-    learning_rate: float = 2e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the step size linearly to zero
-    num_envs: int = 16  # copies of the env
-    num_steps: int = 64  # steps of each copy per rollout
-    gamma: float = 0.98  # discount factor
+    total_timesteps: int = 500_000  # env steps to train on, rounded up to whole rollouts
+    learning_rate: float = 2e-3  # of Adam
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    num_envs: int = 16  # parallel envs
+    num_steps: int = 64  # steps of each env per rollout
+    gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # lambda of generalised advantage estimation
     num_minibatches: int = 4  # minibatches per epoch
     update_epochs: int = 4  # passes over each rollout
-    norm_adv: bool = True  # standardise the advantages of each minibatch
+    norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    ent_coef: float = 0.05  # weight of the entropy bonus
+    ent_coef: float = 0.03  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
     target_kl: float | None = None  # end an update's epochs early above this approximate KL
+    norm_reward: bool = True  # divide rewards by the RMS of the discounted return over the last 20 rollouts
+    allow_illegal: bool = False  # go on when the env reports an illegal action
+    one_player: bool = False  # accept an env that has a current_player, and take every reward as one player's
     env_kwargs: str = "{}"  # keywords for the env, as JSON: '{"size": 8}'
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
 
@@ -76,56 +85,53 @@ class CategoricalMasked(Categorical):
         return -(self.probs * logprobs).sum(-1)
 
 
-def get_masks(envs: Any, infos: dict[str, Any]) -> Tensor:
-    """One row for each env, (num_envs, sum(nvec)), True where legal."""
-    has_method = all(envs.call("has_wrapper_attr", "action_masks"))
-    masks = envs.call("action_masks") if has_method else infos.get("action_mask")
-    if masks is None:
+def read_mask(env: gym.Env, obs: Any, info: dict[str, Any]) -> np.ndarray:
+    """A flat array, True where legal. A mask may come as a tensor, a list, or one array for each component."""
+    entry = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
+    answer = env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else entry
+    if answer is None:
         raise ValueError('no action mask: the env needs action_masks() or info["action_mask"]')
-    if not isinstance(masks[0], np.ndarray):  # tensors or lists, perhaps of one array a component
-        masks = [np.concatenate(list(mask), axis=None) for mask in masks]
-    masks = np.reshape(masks, (envs.num_envs, -1))
-    if has_method:
-        for i in np.flatnonzero(infos.get("_action_mask", [])):  # the envs that give a second mask
-            if not np.array_equal(masks[i], np.concatenate([*infos["action_mask"][i]], axis=None)):
-                raise ValueError('action_masks() and the "action_mask" entry disagree: give one')
-    size = gym.spaces.flatdim(envs.single_action_space)
-    if masks.shape[1] != size or not np.array_equal(masks, masks.astype(bool)):
-        raise ValueError(f"each mask must be {size} zeros and ones, not {masks}")
-    return torch.tensor(masks, dtype=torch.bool)
-
-
-def to_env(action: Tensor, envs: Any) -> np.ndarray:
-    return action.cpu().numpy().reshape(envs.action_space.shape) + envs.single_action_space.start
+    mask = answer.ravel() if isinstance(answer, np.ndarray) else np.concatenate(list(answer), axis=None)
+    if entry is not None and entry is not answer and not np.array_equal(mask, np.concatenate(list(entry), axis=None)):
+        raise ValueError('action_masks() and the "action_mask" entry disagree: give one')
+    size = gym.spaces.flatdim(env.action_space)
+    if len(mask) != size or not np.array_equal(mask, mask.astype(bool)):
+        raise ValueError(f"the mask must be {size} zeros and ones, not {mask}")
+    return mask.astype(bool)
 
 
 class Tidy(gym.Wrapper):
-    """Makes the reward a float, and frees info["episode"] for RecordEpisodeStatistics."""
+    """Stops at what would make the run wrong. Keeps only the mask of info: a vector env cannot batch every entry."""
 
-    drop_info = False  # whether to drop all of info but the mask
+    def __init__(self, env: gym.Env, allow_illegal: bool, one_player: bool) -> None:
+        super().__init__(env)
+        self.allow_illegal = allow_illegal
+        self.one_player = one_player
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        return obs, self.tidy(obs, info)
+        if not self.one_player and ("current_player" in info or self.has_wrapper_attr("current_player")):
+            raise ValueError("the env has a current_player: use self-play, or --one-player if all turns are one side's")
+        return obs, {"action_mask": read_mask(self.env, obs, info)}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, float(reward), terminated, truncated, self.tidy(obs, info)
-
-    def tidy(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
-        kept = {} if self.drop_info else {key: info[key] for key in info if key != "episode"}
-        mask = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
-        return kept if mask is None else kept | {"action_mask": mask}  # MASK: always kept
+        if not self.allow_illegal and any(np.count_nonzero(info[key]) for key in ILLEGAL_KEYS if key in info):
+            raise ValueError(f"the env reports that action {action} is illegal: fix its mask, or pass --allow-illegal")
+        info = {} if terminated or truncated else {"action_mask": read_mask(self.env, obs, info)}
+        return obs, float(reward), terminated, truncated, info
 
 
-def make_env(env_id: str, video_dir: str | None = None, **env_kwargs: Any) -> gym.Env:
+def make_env(
+    env_id: str, video_dir: str | None = None, allow_illegal: bool = False, one_player: bool = False, **env_kwargs: Any
+) -> gym.Env:
     env_kwargs |= {"render_mode": "rgb_array"} if video_dir else {}
-    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs))
+    env: gym.Env = Tidy(gym.make(env_id, **env_kwargs), allow_illegal, one_player)
     if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         raise ValueError(f"the actions must be Discrete or MultiDiscrete, not {env.action_space}")
     if video_dir:
         env = gym.wrappers.RecordVideo(env, video_dir)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # scale rewards after this line
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # change rewards after this line, to log raw returns
     return gym.wrappers.FlattenObservation(env)  # a Discrete observation becomes one-hot
 
 
@@ -173,21 +179,27 @@ class Agent(nn.Module):
         return logprob.sum(0), entropy.sum(0), self.get_value(x)
 
 
-def evaluate(agent: Agent, args: Args, device: torch.device) -> float:
-    env = make_env(args.env_id, **json.loads(args.env_kwargs))
-    env = gym.wrappers.TimeLimit(env, 10_000)  # a greedy policy can loop
-    envs: Any = gym.vector.SyncVectorEnv([lambda: env])
-    total_reward = 0.0
+def evaluate(agent: Agent, env_fn: Callable[[], Any], args: Args, device: torch.device, greedy: bool) -> float | None:
+    """The mean return on new envs, or None if no episode is asked for or one does not end."""
+    envs = [env_fn() for _ in range(min(args.num_envs, args.eval_episodes))]  # each may draw a problem when built
+    returns = []
     for episode in range(args.eval_episodes):
-        obs, infos = envs.reset(seed=args.seed + args.num_envs + episode)
-        terminated = truncated = False
-        while not (terminated or truncated):
-            x = torch.tensor(obs, dtype=torch.float32, device=device)
-            action = agent.act(x, get_masks(envs, infos).to(device), greedy=True)  # MASK: here too
-            obs, _, terminated, truncated, infos = envs.step(to_env(action, envs))
-        total_reward += float(env.get_wrapper_attr("episode_returns"))  # raw, as in the logs
-    envs.close()
-    return total_reward / args.eval_episodes
+        env = envs[episode % len(envs)]
+        obs, info = env.reset(seed=args.seed + args.num_envs + episode)
+        for _ in range(args.eval_max_steps):
+            x = torch.tensor(obs, dtype=torch.float32, device=device).unsqueeze(0)
+            mask = torch.tensor(info["action_mask"], device=device).unsqueeze(0)  # MASK: here too
+            action = agent.act(x, mask, greedy).cpu().numpy().reshape(env.action_space.shape)
+            obs, _, terminated, truncated, info = env.step(action + env.action_space.start)
+            if terminated or truncated:
+                break
+        else:
+            print(f"No mean return with {greedy=}: an episode outlasted --eval-max-steps. Raise that limit.")
+            break
+        returns.append(info["episode"]["r"])
+    for env in envs:
+        env.close()
+    return float(np.mean(returns)) if 0 < len(returns) == args.eval_episodes else None
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -219,13 +231,12 @@ def train(args: Args) -> dict[str, Any]:
     torch.set_num_threads(1)  # small networks run slower on more
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
-    # SAME_STEP resets in an episode's last step, whose results go to "final_obs" and "final_info".
-    env_fns = [lambda: make_env(args.env_id, **env_kwargs)] * args.num_envs
+    env_fn = partial(make_env, args.env_id, allow_illegal=args.allow_illegal, one_player=args.one_player, **env_kwargs)
+    env_fns = [env_fn] * args.num_envs
     if args.capture_video:
-        env_fns[0] = lambda: make_env(args.env_id, f"{run_dir}/videos", **env_kwargs)
-    same_step = gym.vector.AutoresetMode.SAME_STEP  # MASK: never act on an ended episode's mask
-    envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=same_step)
-    envs.set_attr("drop_info", True)  # in Tidy: a vector env cannot batch every kind of info
+        env_fns[0] = partial(env_fn, video_dir=f"{run_dir}/videos")
+    # MASK: SAME_STEP resets in an episode's last step, so no action is ever chosen for an ended episode.
+    envs: Any = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
     obs_size = gym.spaces.flatdim(envs.single_observation_space)
     space = envs.single_action_space
     nvec = [int(space.n)] if isinstance(space, gym.spaces.Discrete) else space.nvec.ravel().tolist()
@@ -240,6 +251,8 @@ def train(args: Args) -> dict[str, Any]:
     rewards = torch.zeros(shape, device=device)
     dones = torch.zeros(shape, device=device)  # 1 where the step ended its episode
     advantages = torch.zeros(shape, device=device)
+    discounted = np.zeros(args.num_envs)  # each env's discounted return so far
+    recent_discounted: deque[np.ndarray] = deque(maxlen=20 * args.num_steps)  # a window, so a glitch is forgotten
 
     global_step = 0
     start_time = time.time()
@@ -247,25 +260,30 @@ def train(args: Args) -> dict[str, Any]:
     next_obs, infos = envs.reset(seed=args.seed)
 
     while global_step < args.total_timesteps:
+        if args.save_model:  # so that a run that stops keeps its weights
+            torch.save(agent.state_dict(), f"{run_dir}/model.pt")
         if args.anneal_lr:
             frac = 1.0 - global_step / args.total_timesteps
             optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
         # Rollout
+        final_values = torch.zeros(shape, device=device)
         for step in range(args.num_steps):
             global_step += args.num_envs
             obs[step] = torch.tensor(next_obs)
-            masks[step] = get_masks(envs, infos)  # MASK: read anew after every step
+            masks[step] = torch.tensor(infos["action_mask"])  # MASK: read anew after every step
             actions[step] = agent.act(obs[step], masks[step])  # MASK: each env under its own
-            action = to_env(actions[step], envs)
+            action = actions[step].cpu().numpy().reshape(envs.action_space.shape) + envs.single_action_space.start
             next_obs, reward, terminations, truncations, infos = envs.step(action)
             rewards[step] = torch.tensor(reward)
             dones[step] = torch.tensor(terminations | truncations)
+            recent_discounted.append(args.gamma * discounted + reward)
+            discounted = np.where(terminations | truncations, 0.0, recent_discounted[-1])
 
             # A time limit is not an ending: the last state's value stands in for what was cut off.
             for i in np.flatnonzero(truncations & ~terminations):
                 final_obs = torch.tensor(infos["final_obs"][i], dtype=torch.float32, device=device)
-                rewards[step, i] += args.gamma * agent.get_value(final_obs).item()
+                final_values[step, i] = agent.get_value(final_obs).item()
             for i in np.flatnonzero(terminations | truncations):
                 episode = infos["final_info"]["episode"]
                 episodic_returns.append(episode["r"][i])
@@ -280,6 +298,9 @@ def train(args: Args) -> dict[str, Any]:
             next_value = agent.get_value(torch.tensor(next_obs, dtype=torch.float32, device=device))
 
         # Advantages
+        if args.norm_reward:  # and never clipped, which would underweight a rare one
+            rewards /= np.sqrt(np.mean(np.square(recent_discounted))) + 1e-8
+        rewards += args.gamma * final_values
         values = b_values.view(shape)
         lastgaelam = torch.zeros_like(next_value)
         for t in reversed(range(args.num_steps)):
@@ -294,9 +315,8 @@ def train(args: Args) -> dict[str, Any]:
         # Update
         for _ in range(args.update_epochs):
             for mb_inds in torch.randperm(len(b_obs)).chunk(args.num_minibatches):
-                mb_actions = b_actions[mb_inds]
                 mb_masks = b_masks[mb_inds]  # MASK: as sampled, or the ratio mixes two policies
-                newlogprob, entropy, newvalue = agent.score(b_obs[mb_inds], mb_masks, mb_actions)
+                newlogprob, entropy, newvalue = agent.score(b_obs[mb_inds], mb_masks, b_actions[mb_inds])
                 logratio = newlogprob - b_logprobs[mb_inds]
                 ratio = logratio.exp()
 
@@ -345,15 +365,20 @@ def train(args: Args) -> dict[str, Any]:
     envs.close()
     if args.save_model:
         torch.save(agent.state_dict(), f"{run_dir}/model.pt")
-    eval_return_mean = None
-    if args.eval_episodes > 0:
-        eval_return_mean = evaluate(agent.eval(), args, device)
-        writer.add_scalar("eval/return_mean", eval_return_mean, global_step)
-        print(f"eval_return_mean: {eval_return_mean:.6g}")
+
+    # Greedy play can loop where sampling gets through, so both are evaluated and the better counts.
+    greedy = evaluate(agent.eval(), env_fn, args, device, greedy=True)
+    sampled = evaluate(agent, env_fn, args, device, greedy=False)
+    best = max((mean for mean in (greedy, sampled) if mean is not None), default=None)
+    result = {"eval_greedy_return_mean": greedy, "eval_sampled_return_mean": sampled, "eval_return_mean": best}
+    for name, mean in result.items():
+        if mean is not None:
+            writer.add_scalar(name.replace("eval_", "eval/"), mean, global_step)
+            print(f"{name}: {mean:.6g}")
     writer.close()
     if args.track:
         wandb.finish()
-    return {"eval_return_mean": eval_return_mean, "global_step": global_step, "run_dir": run_dir}
+    return result | {"global_step": global_step, "run_dir": run_dir}
 
 
 if __name__ == "__main__":

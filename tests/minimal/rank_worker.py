@@ -12,7 +12,7 @@ from torch import distributed
 from minimal import ppo_mask_torchrun
 
 # Adam and clipping would both hide a gradient of the wrong size, so the gradients are compared unclipped.
-JOINED = {"total_timesteps": 120, "update_epochs": 2, "max_grad_norm": 1e9, "clip_vloss": True}
+JOINED = {"total_timesteps": 120, "update_epochs": 2, "max_grad_norm": 1e9, "clip_vloss": True, "norm_adv": True}
 
 
 def record(script, **flags):

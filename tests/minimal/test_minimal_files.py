@@ -54,7 +54,7 @@ def test_shared_definitions_are_the_same_text_in_every_file():
                 texts[node.name].add(ast.get_source_segment(source, node))
     assert {"CategoricalMasked", "layer_init", "ReplayBuffer"} <= texts.keys()
     assert {name for name in texts if len(texts[name]) > 1} <= MAY_DIFFER | {"Tidy"}
-    assert len(texts["Tidy"]) == 2  # for scripts that read a mask from info, and for those that do not
+    assert len(texts["Tidy"]) == 4  # for a flat mask, one that a time limit needs too, conditional masks, and bounds
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

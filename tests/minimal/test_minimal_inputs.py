@@ -143,22 +143,6 @@ def test_a_busy_info_or_the_envs_own_statistics_change_nothing(script):
 
 
 @each(*TOYS)
-def test_an_env_from_make_env_keeps_its_info_beside_our_statistics(script):
-    class Telling(TOYS[script]):
-        def play(self, action):
-            return 2.0
-
-        def info(self):
-            return {"is_success": self.over, "episode": 7}
-
-    env = script.make_env(register(Telling), length=1)
-    env.reset(seed=0)
-    *_, info = env.step(env.action_space.sample())
-    assert info["is_success"]
-    assert info["episode"]["r"] == 2
-
-
-@each(*TOYS)
 def test_env_kwargs_reach_every_env_in_training_and_evaluation(script):
     lengths = []
 

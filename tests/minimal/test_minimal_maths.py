@@ -85,7 +85,6 @@ def test_exploration_is_uniform_over_the_legal_actions():
         pytest.param([1.0, 100.0], [True, True], False, 0.0, 90, id="all legal"),
         pytest.param([1.0, 100.0], [False, False], True, 2.0, 2, id="ending with an empty mask"),
         pytest.param([1.0, 100.0], [True, True], True, 2.0, 2, id="ending"),
-        pytest.param([1.0, 100.0], [False, False], False, 2.0, 2, id="time limit with an empty mask"),
     ],
 )
 def test_the_td_target_counts_only_legal_next_actions(chooser_q, mask, terminated, reward, expected):

@@ -24,7 +24,7 @@ from minimal_toys import (
     weights,
 )
 
-from minimal import ddpg_bounded, dqn_mask, ppo_full_mask, ppo_mask
+from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun
 
 PPO = (ppo_mask, ppo_full_mask)
 MASKED = (ppo_mask, ppo_full_mask, dqn_mask)
@@ -70,7 +70,9 @@ def test_a_reward_of_one_for_ever_is_worth_ten_under_a_time_limit(script, termin
 
     env_id = register(Constant, length=5, terminates=terminates)
     values = {dqn_mask: "old_val", ddpg_bounded: "qf1_values"}.get(script, "newvalue")
-    last = updates(script, env_id, only=[values], gamma=0.9, learning_rate=0.02, **LONGER[script])[-1]
+    last = updates(script, env_id, only=[values], gamma=0.9, learning_rate=0.02, norm_reward=False, **LONGER[script])[
+        -1
+    ]
     assert low < getattr(last, values).mean() < high
 
 
@@ -85,7 +87,7 @@ def test_the_update_scores_each_action_under_the_distribution_that_it_was_drawn_
 
     monkeypatch.setattr(script.CategoricalMasked, "sample", sample)
     env_id = register(TOYS[script], space=MultiDiscrete([4, 6]))
-    [first] = updates(script, env_id, total_timesteps=32, num_minibatches=1)
+    [first] = updates(script, env_id, total_timesteps=32, num_minibatches=1, eval_episodes=0)
     expected = torch.stack(drawn).view(8, 2, 4).sum(1).flatten()  # (num_steps, components, num_envs)
     torch.testing.assert_close(first.b_logprobs, expected)
     torch.testing.assert_close(first.newlogprob, expected[first.mb_inds])
@@ -106,7 +108,9 @@ def test_ppo_learns_only_from_decisions_and_each_return_stops_with_its_episode(s
     first = updates(script, env_id, num_envs=1, total_timesteps=8, gamma=0.5, gae_lambda=1.0)[0]
     assert first.b_obs[:, 0].tolist() == [0, 1] * 4
     rest = 0 if terminates else first.agent.get_value(torch.tensor([2.0, 0.0])).item()
-    assert first.b_returns.tolist() == pytest.approx([1 + 0.5 * 2 + 0.25 * rest, 2 + 0.5 * rest] * 4, abs=1e-5)
+    rms = math.sqrt((1**2 + 2.5**2) / 2)  # it scales the rewards, and not the value of the rest
+    expected = [(1 + 0.5 * 2) / rms + 0.25 * rest, 2 / rms + 0.5 * rest]
+    assert first.b_returns.tolist() == pytest.approx(expected * 4, abs=1e-5)
 
 
 def test_dqn_stores_the_final_observation_and_mask_at_a_time_limit():
@@ -247,14 +251,24 @@ def test_an_ending_needs_no_mask(script, last):
     assert same_weights(expected, weights(run(script, register(Ending))))
 
 
-@each(*MASKED)
-def test_an_empty_mask_at_a_time_limit_is_no_error(script):
+def stuck_at_a_time_limit(script):
     class Stuck(TOYS[script]):
         def mask(self):
             return super().mask() & (not self.over)
 
-    result = run(script, register(Stuck, terminates=False))
-    assert all(weight.isfinite().all() for weight in weights(result).values())
+    return register(Stuck, terminates=False)
+
+
+@each(*PPO, ppo_hybrid, ppo_mask_torchrun)
+def test_ppo_needs_no_mask_at_a_time_limit(script):
+    expected = weights(run(script, register(TOYS[script], terminates=False)))
+    assert same_weights(expected, weights(run(script, stuck_at_a_time_limit(script))))
+
+
+@each(dqn_mask, acer_mask)
+def test_an_empty_mask_at_a_time_limit_is_refused_where_it_would_count_as_an_ending(script):
+    with pytest.raises(ValueError, match="the mask is empty at a time limit"):
+        run(script, stuck_at_a_time_limit(script))
 
 
 def test_dqn_takes_an_ending_without_a_mask_beside_a_time_limit_with_one():
@@ -384,7 +398,7 @@ def test_the_evaluation_return_stays_raw_when_an_edit_scales_the_rewards(script,
             return 100.0
 
     make_env = script.make_env
-    monkeypatch.setattr(script, "make_env", lambda env_id: TransformReward(make_env(env_id), lambda r: r / 100))
+    monkeypatch.setattr(script, "make_env", lambda *a, **k: TransformReward(make_env(*a, **k), lambda r: r / 100))
     assert run(script, register(Constant), total_timesteps=0)["eval_return_mean"] == 300
 
 

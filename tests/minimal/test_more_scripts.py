@@ -12,7 +12,6 @@ from minimal import acer_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun
 
 MORE = (ppo_hybrid, acer_mask, ppo_mask_torchrun)
 FOR_ALL = [
-    training.test_an_empty_mask_at_a_time_limit_is_no_error,
     training.test_nothing_is_asked_of_an_env_that_has_ended,
     training.test_a_dict_observation_gives_the_same_run_as_its_parts_side_by_side,
 ]
@@ -80,6 +79,6 @@ def test_to_acer_a_reward_of_one_for_ever_is_worth_ten_under_a_time_limit(termin
             return super().observe() * 0 + 1
 
     env_id = register(Constant, length=5, terminates=terminates)
-    flags = {"gamma": 0.9, "learning_rate": 0.02, "total_timesteps": 768, "replay_ratio": 3}
+    flags = {"gamma": 0.9, "learning_rate": 0.02, "total_timesteps": 768, "replay_ratio": 3, "norm_reward": False}
     last = updates(acer_mask, env_id, only=["agent", "data"], **flags)[-1]
     assert low < last.agent.get_value(last.data.observations, last.data.masks).mean() < high

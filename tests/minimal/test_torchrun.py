@@ -12,6 +12,9 @@ from torch.testing import assert_close
 
 from minimal import ppo_mask, ppo_mask_torchrun
 
+TWO_RANKS = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -78,6 +81,6 @@ def test_without_torchrun_it_is_ppo_mask():
     assert result["eval_return_mean"] == expected["eval_return_mean"]
 
 
-def test_more_minibatches_than_decisions_is_an_error():
-    with pytest.raises(ValueError, match="--num-minibatches is more than the decisions"):
+def test_more_minibatches_than_steps_is_an_error():
+    with pytest.raises(ValueError, match="--num-minibatches is more than the steps"):
         run(ppo_mask_torchrun, num_minibatches=33)
