@@ -27,8 +27,8 @@ MISTAKES = {
     ("PPO", "plain entropy"): ("self.logits.masked_fill(~self.mask, 0.0)", "self.logits"),
     ("PPO", "no mask in the update"): ("= b_masks[mb_inds]", "= torch.ones_like(b_masks[mb_inds])"),
     ("PPO", "no mask in either log-probability"): ("= masks.flatten(0, 1)", "= torch.ones_like(masks).flatten(0, 1)"),
-    ("PPO", "one mask for all envs"): ("= get_masks(envs, infos)", "= get_masks(envs, infos)[0]"),
-    ("PPO", "no mask in evaluation"): ("get_masks(envs, infos).to(device)", "torch.ones(1, 6)"),
+    ("PPO", "one mask for all envs"): ('torch.tensor(infos["action_mask"])', 'torch.tensor(infos["action_mask"][0])'),
+    ("PPO", "no mask in evaluation"): ('torch.tensor(info["action_mask"], device=device)', "torch.ones(6)"),
     ("DQN", "(none)"): ("", ""),
     ("DQN", "no mask in the target"): ("masked_argmax(chooser_q, data.next_masks)", "chooser_q.argmax(-1)"),
     ("DQN", "no mask in exploration"): (

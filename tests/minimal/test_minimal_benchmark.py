@@ -23,4 +23,4 @@ def test_a_loaded_policy_earns_the_scripts_own_evaluation_return(script):
         allowed = [np.array([bound]) for bound in env.bounds] if script is ddpg_bounded else [env.action_masks()]
         obs, reward, *_ = env.step(policy(obs, *allowed))
         total += reward
-    assert total == pytest.approx(result["eval_return_mean"])
+    assert total == pytest.approx(result.get("eval_greedy_return_mean", result["eval_return_mean"]))

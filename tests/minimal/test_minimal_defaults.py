@@ -114,9 +114,9 @@ def test_a_glitch_in_the_rewards_is_forgotten(script):
 
 
 class Patience(Choice):
-    """What is not invested at the first step is paid at once. The rest comes back 1.25 times, 8 steps later.
+    """What is not invested at the first step is paid at once. The rest comes back 1.4 times, 8 steps later.
 
-    That is worth 1.15 with gamma 0.99, and 0.83 with 0.95.
+    That is worth 1.29 with gamma 0.99, and 0.93 with 0.95.
     """
 
     observation_space = Box(0, 1, (10,))
@@ -129,14 +129,14 @@ class Patience(Choice):
         if self.steps == 0:
             self.invested = share
             return 1 - share, False
-        return 1.25 * self.invested * (self.steps == 8), self.steps == 8
+        return 1.4 * self.invested * (self.steps == 8), self.steps == 8
 
 
 @each(dqn_mask, ddpg_bounded)
 def test_it_waits_for_a_larger_reward_unless_gamma_is_lowered(script):
     flags = {"total_timesteps": 2400, "train_frequency": 4, "batch_size": 64, "learning_starts": 600}
-    flags |= {"exploration_noise": 1.0} if script is ddpg_bounded else {}
-    assert learned_return(script, Patience, flags) > 1.2
+    flags |= {"exploration_noise": 1.0, "tau": 0.2, "learning_rate": 0.01} if script is ddpg_bounded else {}
+    assert learned_return(script, Patience, flags) > 1.35
     assert learned_return(script, Patience, flags | {"gamma": 0.95}) < 1.05
 
 
