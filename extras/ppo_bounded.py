@@ -3,420 +3,162 @@
     python extras/ppo_bounded.py
     python extras/ppo_bounded.py --env-kwargs '{"wage": 0.2}'
 
-`grep -A2 BOUNDS: extras/ppo_bounded.py` lists what moving bounds add to plain PPO.
-
-A copy of this file runs anywhere once `pip install -r requirements.txt` has installed mask_tools.
-`python -m mask_tools.standalone extras/ppo_bounded.py > mine.py` makes one file that runs without it.
+`grep BOUNDS: extras/ppo_bounded.py` lists what moving bounds add to plain PPO.
 """
 
-import math
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium.spaces import Box, Discrete, Space, flatdim
 from torch import Tensor, nn
+from torch.distributions import Beta
 
 sys.path.append(str(Path(__file__).parent.parent))  # finds mask_tools in a clone that is not installed
 
-from mask_tools.errors import errors_as_messages
-from mask_tools.layers import image_encoder
-from mask_tools.reading.arrays import finite_array
-from mask_tools.reading.bounds import action_size, parse_bounds
-from mask_tools.released import add_released_names
-from mask_tools.runs.checkpoints import load_state
-from mask_tools.runs.command_line import parse_flags
-from mask_tools.runs.flags import Count, Fraction, NonNegative, PositiveCount, Script, Widths
-from mask_tools.runs.formats import statistics_from_version_1
-from mask_tools.runs.loading import open_run, stored_spaces
-from mask_tools.runs.metrics import Metrics, bound_metrics
-from mask_tools.runs.run import Run
-from mask_tools.stepping.all_copies import Envs
-from mask_tools.stepping.bounded import BoundedCopy
-from mask_tools.stepping.evaluation import evaluate
-from mask_tools.stepping.rows import BoundedRow, stack_rows
-
-# mask_tools is plumbing. Apart from optional layers, nothing in it decides what is learned. `train` uses:
-# - Run opens the run's folder and the envs, and writes logs and checkpoints when `train` tells it to.
-# - Envs steps all env copies, and counts their decisions in `global_step`. Its `step` returns a BoundedRow.
-# - A BoundedRow has arrays (num_envs, ...): `obs`, `bounds`, and the `reward` and `terminated` of the decision that
-#   led here. `done` marks an episode's last row, whose action is ignored: the step after it is the reset.
+from mask_tools import BoundedArgs, ObsNorm, Policy, RewardScale, Run, SavedRun, Step, bound_metrics, input_layer
 
 
 @dataclass
-class Args:
+class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkpoints and evaluation
+    algorithm = "ppo_bounded"  # marks the checkpoints
+    network_flags = ("hidden_sizes", "cnn", "norm_obs", "norm_reward")  # a checkpoint's values count
+
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
-    seed: Count = 1  # the same seed gives the same run on a CPU
-    torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
-    cuda: bool = True  # use a GPU if there is one
-    track: bool = False  # log to Weights & Biases
-    wandb_project_name: str = "masked-rl"  # the wandb project
-    wandb_entity: str | None = None  # the wandb team
-    capture_video: bool = False  # record some episodes of the first env copy in the run's folder
-    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to record in episodes.csv
-    run_dir: str | None = None  # the run's folder (None: runs/{run_name})
-    save_model: bool = True  # write checkpoint.pt
-    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    resume: bool = False  # go on from the checkpoint in --run-dir; omitted flags keep their stored values
-    eval_only: bool = False  # evaluate the checkpoint in --run-dir and train no further
-    eval_episodes: Count = 100  # episodes of evaluation at the end (0: none)
-    eval_max_steps: PositiveCount = 10_000  # cut an evaluation episode here, since a greedy policy can loop for ever
-    eval_sample: bool = False  # sample in the evaluation, in place of taking the likeliest action
-
     env_id: str = "envs:Savings-v0"  # Gymnasium id, module:Id, module:Class or module:factory
-    env_kwargs: str = "{}"  # keywords for the env, as JSON
-    num_envs: PositiveCount = 16  # parallel copies of the env
-    async_envs: bool = False  # step each copy in its own process
-    bounds_source: str = "auto"  # auto, none, space, method:NAME, obs:KEY, info:KEY, attr:NAME or attr:LOW,HIGH
-
-    total_timesteps: PositiveCount = 150_000  # decisions to train on, such as 1e6; the last rollout is finished
-    learning_rate: NonNegative = 3e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the step size linearly to zero
-    num_steps: PositiveCount = 64  # steps of each env copy per rollout
-    gamma: Fraction = 0.95  # discount factor
-    gae_lambda: Fraction = 0.8  # lambda of generalised advantage estimation
-    num_minibatches: PositiveCount = 4  # minibatches per epoch
-    update_epochs: PositiveCount = 4  # passes over each rollout
-    norm_adv: bool = True  # standardise the advantages of each minibatch
-    clip_coef: NonNegative = 0.2  # how far the probability ratio may move from 1
+    total_timesteps: int = 150_000  # env steps to train on, such as 1e6
+    learning_rate: float = 3e-3  # of Adam
+    anneal_lr: bool = True  # lower the learning rate and --ent-coef linearly to zero
+    num_envs: int = 16  # parallel envs
+    num_steps: int = 64  # steps of each env per rollout
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.8  # lambda of generalised advantage estimation
+    num_minibatches: int = 4  # minibatches per epoch
+    update_epochs: int = 4  # passes over each rollout
+    norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
+    clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    ent_coef: NonNegative = 0.1  # weight of the entropy bonus
-    vf_coef: NonNegative = 0.5  # weight of the value loss
-    max_grad_norm: NonNegative = 0.5  # limit on the gradient's norm
-    target_kl: NonNegative | None = None  # end an update's epochs early above this approximate KL
-    hidden_sizes: Widths = (64, 64)  # layer widths of the actor and of the critic
-    cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
-    norm_obs: bool = True  # centre and scale the observations by their running statistics
-    enlarge_obs: bool = True  # also scale up tiny observations, and centre float64 ones before the cast to float32
-    norm_reward: bool = True  # divide the rewards by their running scale for learning; the logs keep raw ones
-    eval_every: Count = 0  # decisions between evaluations during training, which also keep best.pt (0: none)
-    env_wrapper: tuple[str, ...] = ()  # wrappers to apply in order, each module:Name or 'module:Name{"keyword": 1}'
-    init_from: str | None = None  # the folder of another run, whose weights this new run starts from
-    stop_on_illegal: bool = False  # if the env reports an action as illegal, save and stop in place of warning
-    clip_outliers: bool = True  # clip a far-off reward or input unless it keeps coming, so that it spoils no scale
-    bias_std: NonNegative = 0.0  # spread of the first layer's initial biases
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # limit on the gradient's norm
+    target_kl: float | None = None  # end an update's epochs early above this approximate KL
 
-    # Not a flag. A checkpoint is marked with this name, and its values of `network_flags` replace the given ones,
-    # since they give its weights their meaning. A flag of your own that shapes the network belongs there too.
-    script: ClassVar[Script] = Script(
-        name="ppo_bounded",
-        path=__file__,
-        network_flags=("hidden_sizes", "cnn", "norm_obs", "enlarge_obs", "norm_reward", "clip_outliers"),
-    )
+    hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
+    cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
+    norm_obs: bool = True  # centre and scale observations by their running statistics
+    norm_reward: bool = True  # divide rewards by the recent size of returns; the logs keep raw ones
 
 
 # The policy chooses a `unit` action from 0 to 1 in each dimension, which says where between the bounds to act.
 
 
-def rescale(unit: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Actions (..., action_size), in float64, from unit actions and bounds (..., 2, action_size)."""
-    low, high = bounds[..., 0, :], bounds[..., 1, :]
-    # BOUNDS: every unit action gives a legal one, so nothing is clipped. Zero width just gives `low`.
-    return low + unit * (high - low)
+def rescale(unit: Tensor, bounds: Tensor) -> Tensor:
+    """Actions (..., action_size) from unit actions and bounds (..., 2, action_size), in the bounds' float64."""
+    low, high = bounds.unbind(-2)
+    return low + unit * (high - low)  # BOUNDS: every unit action gives a legal one, so nothing is clipped
 
 
-def cast_inside(action: np.ndarray, bounds: np.ndarray, dtype: Any) -> np.ndarray:
-    """The nearest value of `dtype` inside the bounds, or just the nearest if it has none there."""
-    low, high = bounds[..., 0, :], bounds[..., 1, :]
-    nearest = action.clip(low, high).astype(dtype)
-    # BOUNDS: rounding to float32 can step over a float64 bound, and spend a hair more than there is.
-    outside = (nearest < low) | (nearest > high)
-    if not outside.any():
-        return nearest
-    inward = np.nextafter(nearest, np.where(nearest < low, np.inf, -np.inf).astype(dtype))
-    return np.where(outside & (low <= inward) & (inward <= high), inward, nearest)
-
-
-def bound_features(bounds: np.ndarray) -> np.ndarray:
+def bound_features(bounds: Tensor) -> Tensor:
     """(..., 2 * action_size), on a log scale so that bounds of 1e6 do not swamp the observation."""
     # BOUNDS: the networks see them, since what a unit action means depends on them and the observation may not tell.
-    features = np.sign(bounds) * np.log1p(np.abs(bounds))
-    return features.astype(np.float32).reshape(*bounds.shape[:-2], -1)
+    return (bounds.sign() * bounds.abs().log1p()).float().flatten(-2)
 
 
-class Normaliser(nn.Module):
-    """Makes tensors of observations: (obs - mean) / std, where std = max(deviation, min(1, range seen so far)).
-
-    So tiny inputs are enlarged, while a rare 1 on a one-hot board stays near 1.
-    """
-
-    def __init__(self, space: spaces.Space, args: Args | None = None) -> None:
-        super().__init__()
-        self.discrete = isinstance(space, spaces.Discrete)
-        self.args = args or Args()
-        shape = space.shape or ()
-        self.count = nn.Buffer(torch.zeros(shape))  # of batches
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.var = nn.Buffer(torch.zeros(shape))
-        self.std = nn.Buffer(torch.ones(shape))
-        self.exact_mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.low = nn.Buffer(torch.full(shape, math.inf, dtype=torch.float64))
-        self.high = nn.Buffer(torch.full(shape, -math.inf, dtype=torch.float64))
-        self.register_load_state_dict_pre_hook(statistics_from_version_1)  # so that old checkpoints load
-
-    def update(self, obs: np.ndarray) -> None:
-        if self.discrete or not self.args.norm_obs:
-            return
-        obs = obs.reshape(-1, *self.mean.shape)
-        if self.args.clip_outliers and len(obs) >= 10 and obs.itemsize > 1:  # bytes, such as pixels, cannot stray far
-            obs = self.clip_to_usual_range(obs)
-        as_tensor = self.exact_mean.new_tensor
-        self.count.add_(1)
-        self.exact_mean.add_((as_tensor(obs.mean(0, np.float64)) - self.exact_mean) / self.count)
-        self.mean.copy_(self.exact_mean)
-        self.low.copy_(self.low.minimum(as_tensor(obs.min(0))))
-        self.high.copy_(self.high.maximum(as_tensor(obs.max(0))))
-        var = (self.centre(obs).square() / len(obs)).sum(0)  # dividing first keeps the sum from overflowing
-        self.var.add_((var - self.var) / self.count)
-        spread = (self.high - self.low).float()
-        floor = torch.where((spread > 0) & self.args.enlarge_obs, spread.clamp(max=1), 1.0)
-        self.std.copy_(self.var.sqrt().maximum(floor))
-
-    def clip_to_usual_range(self, obs: np.ndarray) -> np.ndarray:
-        """What most parts of the batch reach is believed. A rarer value widens the range a little at each visit."""
-        parts = np.array_split(obs, 5)
-        usual_low = self.low.new_tensor(np.median([part.min(0) for part in parts], 0))
-        usual_high = self.high.new_tensor(np.median([part.max(0) for part in parts], 0))
-        low = self.low.minimum(usual_low)
-        high = self.high.maximum(usual_high)
-        # The first batch may be a single observation. An input that it misled starts afresh.
-        usual_width = torch.where(usual_high > usual_low, usual_high - usual_low, 1.0)
-        misled = (self.count == 1) & (high - low > 10 * usual_width)
-        self.count[misled] = 0
-        self.low.copy_(torch.where(misled, usual_low, low))
-        self.high.copy_(torch.where(misled, usual_high, high))
-        margin = torch.where(self.high > self.low, self.high - self.low, 1.0)
-        return obs.clip((self.low - margin).cpu().numpy(), (self.high + margin).cpu().numpy())
-
-    def centre(self, obs: np.ndarray | Tensor, features: Tensor | None = None) -> Tensor:
-        x = torch.as_tensor(obs, device=self.mean.device)
-        # In float32, a large offset such as a timestamp's would round the signal away.
-        needs_float64 = self.args.enlarge_obs and x.itemsize >= 4 and x.dtype != torch.float32
-        mean: Tensor = self.exact_mean if needs_float64 else self.mean
-        if features is not None:  # for --sparse-obs
-            mean = mean.flatten()[features]
-        return (x.to(mean.dtype) - mean).float()
-
-    def scale(self, centred: Tensor, std: Tensor) -> Tensor:
-        # One huge input would stall Adam for long after. An enlarged input that suddenly grows is always clipped.
-        x = centred / std
-        if self.args.clip_outliers and self.args.norm_obs:
-            return x.clamp(-10, 10)
-        return torch.where(std < 1, x.clamp(-10, 10), x)
-
-    def forward(self, obs: np.ndarray | Tensor) -> Tensor:
-        if self.discrete:
-            return torch.as_tensor(obs, device=self.mean.device)
-        return self.scale(self.centre(obs), self.std)
-
-
-class RewardScale:
-    """Divides rewards by the root mean square of the discounted return so far, so that their unit does not matter."""
-
-    def __init__(self, gamma: float, enabled: bool, clip_outliers: bool = False) -> None:
-        self.gamma = gamma
-        self.enabled = enabled
-        self.clip_outliers = clip_outliers
-        self.returns: Any = 0.0  # (num_envs,)
-        # `peaks` are the largest rewards of any steps, in rising order. A size is believed once five have reached it.
-        self.seen: dict[str, Any] = {"rows": 0.0, "squares": 0.0, "peaks": [0.0] * (5 if clip_outliers else 1)}
-
-    def update(self, rows: list[Any]) -> None:
-        for row in rows:
-            self.seen["peaks"] = sorted([*self.seen["peaks"], float(np.abs(row.reward).max())])[1:]
-            believed = self.seen["peaks"][0]
-            returns = self.gamma * self.returns + row.reward.clip(-believed, believed)
-            self.returns = np.where(row.done | row.terminated, 0.0, returns)
-            self.seen["rows"] += len(returns)
-            self.seen["squares"] += float(returns @ returns)
-
-    def __call__(self, rewards: Any) -> Any:
-        peaks = [peak for peak in self.seen["peaks"] if peak > 0]
-        if not self.enabled or not peaks:
-            return rewards
-        # The floor keeps a believed reward within 10, so the clip changes no ratio between rewards that keep coming.
-        scaled = rewards / max(math.sqrt(self.seen["squares"] / self.seen["rows"]), peaks[0] / 10)
-        return scaled.clip(-10, 10) if self.clip_outliers else scaled
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.seen
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seen = state if "peaks" in state else state | {"peaks": [state["largest"]]}  # of an old checkpoint
-
-
-def initialise(layer: Any, gain: float) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    if getattr(layer, "bias", None) is not None:
-        nn.init.zeros_(layer.bias)
+def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
+    nn.init.orthogonal_(layer.weight, std)
+    nn.init.zeros_(layer.bias)
     return layer
 
 
-def network(space: spaces.Space, args: Args, outputs: int, gain: float, activation: type = nn.Tanh) -> nn.Sequential:
-    """An MLP on a batch of observations. `gain` scales the first weights of its last layer."""
-    shape = space.shape or ()
-    if args.cnn == "none":
-        net = nn.Sequential(nn.Flatten()) if len(shape) > 1 else nn.Sequential()
-    else:
-        net = image_encoder(space, args.cnn)  # two small convolutions, flattened
-
-    sizes = [*args.hidden_sizes, outputs]
-    if isinstance(space, spaces.Discrete):  # a linear layer on a one-hot vector, without the multiplications by zero
-        net.append(nn.Embedding(int(space.n), sizes[0]))
-    else:
-        inputs = net(torch.zeros(1, *shape)).numel()
-        net.append(nn.Linear(inputs, sizes[0]))
-    first = net[-1]
-    for width, next_width in pairwise(sizes):
-        # After an embedding, ReLUs can all die for some states, which then look alike for good.
-        net.append(nn.Tanh() if isinstance(net[-1], nn.Embedding) else activation())
-        net.append(nn.Linear(width, next_width))
-    for layer in net.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
-            initialise(layer, gain if layer is net[-1] else math.sqrt(2))
-    # Inputs are centred. With no bias the hidden units are too, and what holds in every state is learned slowly.
-    if args.bias_std > 0 and isinstance(first, nn.Linear):
-        nn.init.normal_(first.bias, std=args.bias_std)
-    return net
-
-
-class Conditioned(nn.Module):
+class Network(nn.Module):
     """An MLP on an observation and `extra` more numbers. Images and Discrete observations are encoded first."""
 
-    def __init__(self, obs_space: spaces.Space, extra: int, args: Args, outputs: int, gain: float) -> None:
+    def __init__(self, obs_space: Space, extra: int, outputs: int, std: float, args: Args) -> None:
         super().__init__()
-        if args.cnn != "none" or isinstance(obs_space, spaces.Discrete):
-            size = args.hidden_sizes[0]
-            self.encoder: nn.Module = network(obs_space, replace(args, hidden_sizes=()), size, gain=1.0)
-        else:
-            size = spaces.flatdim(obs_space)
-            self.encoder = nn.Flatten()
-        self.mlp = network(spaces.Box(-1, 1, (size + extra,)), replace(args, cnn="none"), outputs, gain, nn.SiLU)
+        is_encoded = args.cnn != "none" or isinstance(obs_space, Discrete)
+        size = args.hidden_sizes[0] if is_encoded else flatdim(obs_space)
+        self.encoder = input_layer(obs_space, size, args.cnn) if is_encoded else nn.Flatten()
+        self.mlp = nn.Sequential()
+        for width, next_width in pairwise([size + extra, *args.hidden_sizes]):
+            self.mlp.extend([layer_init(nn.Linear(width, next_width)), nn.SiLU()])
+        self.mlp.append(layer_init(nn.Linear(args.hidden_sizes[-1], outputs), std))
 
-    def forward(self, obs: Tensor, *extra: Tensor) -> Tensor:
-        return self.mlp(torch.cat([self.encoder(obs), *extra], -1))
+    def forward(self, x: Tensor, *extra: Tensor) -> Tensor:
+        return self.mlp(torch.cat([self.encoder(x), *extra], -1))
 
 
 class Agent(nn.Module):
-    def __init__(self, obs_space: spaces.Space, action_space: spaces.Space, args: Args) -> None:
+    def __init__(self, obs_space: Space, action_space: Box, args: Args) -> None:
         super().__init__()
-        size = action_size(action_space)
-        self.dtype = action_space.dtype
-        self.normalise = Normaliser(obs_space, args)  # from NumPy observations to normalised tensors
-        self.actor = Conditioned(obs_space, 2 * size, args, 2 * size, gain=0.01)
-        self.critic = Conditioned(obs_space, 2 * size, args, 1, gain=1.0)
+        size = flatdim(action_space)
+        self.normalise = ObsNorm(obs_space, args.norm_obs)
+        self.actor = Network(obs_space, 2 * size, 2 * size, 0.01, args)
+        self.critic = Network(obs_space, 2 * size, 1, 1.0, args)
 
-    def forward(self, obs: Tensor, features: Tensor) -> Tensor:
-        """The logs of the Beta's alpha - 1 and beta - 1, side by side: (batch_size, 2 * action_size)."""
-        return self.actor(obs, features).clamp(-10, 8)  # so that the Beta stays finite, and never becomes a point
+    def get_value(self, x: Tensor, bounds: Tensor) -> Tensor:
+        return self.critic(x, bound_features(bounds)).squeeze(-1)
 
-    def shape_parameters(self, obs: Tensor, features: Tensor) -> Tensor:
-        """The Beta's alpha - 1 and beta - 1, (2, batch_size, action_size). Positive, so no density is infinite."""
-        return torch.stack(self(obs, features).exp().chunk(2, -1))
+    def shapes(self, x: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
+        """The Beta's alpha - 1 and beta - 1, each (batch, action_size). Positive, so no density is infinite."""
+        outputs = self.actor(x, bound_features(bounds))
+        return outputs.clamp(-10, 8).exp().chunk(2, -1)  # the clamp keeps the Beta from becoming a point
 
-    def get_value(self, obs: Tensor, features: Tensor) -> Tensor:
-        return self.critic(obs, features).view(-1)
-
-    def log_prob_and_entropy(self, obs: Tensor, features: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, x: Tensor, bounds: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
         # BOUNDS: of the unit action. The width would cancel in the ratio, and its log is -inf where low == high.
-        alpha, beta = 1 + self.shape_parameters(obs, features)
-        distribution = torch.distributions.Beta(alpha, beta, validate_args=False)
-        # BOUNDS: a dimension of zero width, which `act` marks with 0, is no choice. It would add noise to the ratio.
-        chosen = unit > 0
-        logprobs = distribution.log_prob(torch.where(chosen, unit, 0.5))
-        return (logprobs * chosen).sum(-1), (distribution.entropy() * chosen).sum(-1)
+        a, b = self.shapes(x, bounds)
+        dist = Beta(1 + a, 1 + b, validate_args=False)
+        is_choice = bounds[:, 0] < bounds[:, 1]  # BOUNDS: a dimension of zero width would only add noise to the ratio
+        return (dist.log_prob(unit) * is_choice).sum(-1), (dist.entropy() * is_choice).sum(-1)
 
     @torch.no_grad()
-    def act(
-        self, obs: np.ndarray, bounds: np.ndarray, rng: np.random.Generator | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Unit actions and the actions to send, each (num_envs, action_size). With no `rng`, the likeliest."""
-        x = self.normalise(obs)
-        features = torch.as_tensor(bound_features(bounds), device=x.device)
-        a, b = finite_array(self.shape_parameters(x, features))
-        unit = a / (a + b)  # the mode, since a and b are alpha - 1 and beta - 1
-        if rng is not None:
-            # BOUNDS: a Beta has no mass outside (0, 1). The margin only keeps float32 from rounding to log(0).
-            unit = rng.beta(1 + a, 1 + b).clip(1e-6, 1 - 1e-6).astype(np.float32)
-        unit = unit * (bounds[:, 0] < bounds[:, 1])
-        return unit, cast_inside(rescale(unit, bounds), bounds, self.dtype)
+    def choose(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
+        """Unit actions (batch, action_size). Training, evaluation and `load` all act through this."""
+        a, b = self.shapes(self.normalise(obs), bounds)
+        if greedy:
+            return a / (a + b)  # the mode
+        # BOUNDS: a Beta has no mass outside (0, 1). The margin only keeps float32 from rounding to log(0).
+        return Beta(1 + a, 1 + b, validate_args=False).sample().clamp(1e-6, 1 - 1e-6)
+
+    def act(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
+        return rescale(self.choose(obs, bounds, greedy), bounds)
 
 
-def gae(rows: BoundedRow, values: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
-    """Advantages (num_steps, num_envs) from the num_steps + 1 stacked rows of a rollout and their values."""
-    # A time limit is not an ending: the value of the episode's last row stands in for what was cut off.
-    discounts = gamma * ~rows.terminated[1:]
-    deltas = rows.reward[1:] + discounts * values[1:] - values[:-1]
-    advantages = np.zeros_like(values)
-    for t in reversed(range(len(deltas))):
-        advantages[t] = deltas[t] + gae_lambda * discounts[t] * advantages[t + 1]
-        advantages[t, rows.done[t]] = 0  # which keeps the next episode out of this one's sum
-    return advantages[:-1]
+def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args: Args) -> Tensor:
+    """All are (num_steps, num_envs). A time limit is `done` but not `terminated`, so it bootstraps."""
+    deltas = rewards + args.gamma * next_values * ~steps.terminated - values
+    decay = args.gamma * args.gae_lambda * ~steps.done
+    advantages = deltas.clone()
+    for t in reversed(range(len(deltas) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return advantages
 
 
-class Batch(NamedTuple):
-    obs: Tensor  # (batch_size, *obs_shape), normalised
-    features: Tensor  # (batch_size, 2 * action_size), of the bounds
-    units: Tensor  # (batch_size, action_size)
-    logprobs: Tensor  # (batch_size,), like the rest
-    values: Tensor
-    advantages: Tensor
-
-
-@torch.no_grad()
-def make_batch(agent: Agent, rows: BoundedRow, units: np.ndarray, args: Args) -> Batch:
-    """The rollout's decisions, scored in one pass, which is much faster than scoring each as it is made."""
-    obs = agent.normalise(rows.obs)  # (num_steps + 1, num_envs, *obs_shape)
-    features = torch.as_tensor(bound_features(rows.bounds), device=obs.device)
-    values = finite_array(agent.get_value(obs.flatten(0, 1), features.flatten(0, 1))).reshape(rows.done.shape)
-    advantages = gae(rows, values, args.gamma, args.gae_lambda)
-
-    # Nothing is learned from the step between an end and its reset. Indexing with `decided` flattens the rest.
-    decided = np.nonzero(~rows.done[:-1])
-    b_obs = obs[decided]
-    b_features = features[decided]
-    b_units = torch.as_tensor(units[decided], device=obs.device)
-    b_values = torch.as_tensor(values[decided], device=obs.device)
-    b_advantages = torch.as_tensor(advantages[decided], device=obs.device)
-    b_logprobs, _ = agent.log_prob_and_entropy(b_obs, b_features, b_units)
-    return Batch(b_obs, b_features, b_units, b_logprobs, b_values, b_advantages)
-
-
-def policy_loss(ratio: Tensor, advantages: Tensor, args: Args) -> Tensor:
-    if args.norm_adv and len(advantages) > 1:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    return -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
-
-
-def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) -> Tensor:
-    if not args.clip_vloss:
-        return 0.5 * nn.functional.mse_loss(newvalue, returns)
-    v_clipped = newvalue.clamp(values - args.clip_coef, values + args.clip_coef)
-    return 0.5 * torch.max((newvalue - returns) ** 2, (v_clipped - returns) ** 2).mean()
-
-
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Metrics:
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], frac: float, args: Args) -> dict:
     """Several epochs on one batch. The metrics are those of the last minibatch."""
-    batch_size = len(batch.obs)
-    returns = batch.values + batch.advantages
     for _ in range(args.update_epochs):
-        b_inds = torch.randperm(batch_size, device=batch.obs.device)
-        for mb_inds in b_inds.tensor_split(min(args.num_minibatches, batch_size)):  # none may be empty
-            obs = batch.obs[mb_inds]
-            newlogprob, entropy = agent.log_prob_and_entropy(obs, batch.features[mb_inds], batch.units[mb_inds])
-            newvalue = agent.get_value(obs, batch.features[mb_inds])
-            logratio = newlogprob - batch.logprobs[mb_inds]
+        for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
+            obs, bounds, unit, logprob, value, advantage = (column[inds] for column in batch)
+            newlogprob, entropy = agent.log_prob_and_entropy(obs, bounds, unit)  # BOUNDS: those stored when sampling
+            logratio = newlogprob - logprob
             ratio = logratio.exp()
-            pg_loss = policy_loss(ratio, batch.advantages[mb_inds], args)
-            v_loss = value_loss(newvalue, batch.values[mb_inds], returns[mb_inds], args)
-            loss = pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss
+
+            returns = value + advantage
+            if args.norm_adv and len(inds) > 1:
+                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+
+            newvalue = agent.get_value(obs, bounds)
+            v_error = (newvalue - returns) ** 2
+            if args.clip_vloss:
+                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
+                v_error = torch.max(v_error, (v_clipped - returns) ** 2)
+            v_loss = 0.5 * v_error.mean()
+            loss = pg_loss - frac * args.ent_coef * entropy.mean() + args.vf_coef * v_loss
 
             optimizer.zero_grad()
             loss.backward()
@@ -433,97 +175,65 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
         "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
-        "losses/explained_variance": 1 - (returns - batch.values).var(correction=0) / returns.var(correction=0),
     }
 
 
-def evaluate_agent(agent: Agent, envs: Envs, args: Args) -> dict[str, Any]:
-    def policy(row: BoundedRow) -> np.ndarray:
-        _, action = agent.act(row.obs, row.bounds, envs.rng if args.eval_sample else None)
-        return action
-
-    agent.eval()
-    result = evaluate(envs, policy)
-    agent.train()
-    return result
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Train, evaluate, and return what result.json holds."""
-    with ExitStack() as stack:  # closes the envs and the logs, however the run ends
-        run = Run(args, BoundedCopy, stack)  # opens the run's folder and the envs, each read by its BoundedCopy
-        args = run.args  # a checkpoint's network_flags replace the given ones
-        envs = run.envs  # envs.row is what they show now
+def train(args: Args) -> dict:
+    """Trains, evaluates, and returns what result.json holds."""
+    with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
+        args, envs = run.args, run.envs
         agent = Agent(envs.obs_space, envs.action_space, args).to(run.device)
-        agent.normalise.update(envs.row.obs)
-        reward_scale = RewardScale(args.gamma, args.norm_reward, args.clip_outliers)
+        agent.normalise.update(envs.obs)
+        reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        # Whatever is named here is saved and resumed.
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
 
         while run.should_train():
+            frac = 1.0
             if args.anneal_lr:
                 frac = 1.0 - envs.global_step / args.total_timesteps
-                for group in optimizer.param_groups:
-                    group.setdefault("initial_lr", group["lr"])  # so that each group can have a rate of its own
-                    group["lr"] = frac * group["initial_lr"]
+                optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
-            rollout = [envs.row]
-            actions: list[np.ndarray] = []
-            units = []
-            first_step = envs.global_step
-            # A very short rollout may hold only resets. It then goes on until there is a decision to learn from.
-            while len(actions) < args.num_steps or envs.global_step == first_step:
-                unit, action = agent.act(envs.row.obs, envs.row.bounds, envs.rng)
-                units.append(unit)
-                actions.append(action)
-                rollout.append(envs.step(action))
-            rows = stack_rows(rollout)  # each field is (num_steps + 1, num_envs, ...)
-            reward_scale.update(rollout[1:])  # the first row was the last rollout's last
-            rows = rows._replace(reward=reward_scale(rows.reward))
+            rollout, chosen = [], []
+            for _ in range(args.num_steps):
+                chosen.append(agent.choose(envs.obs, envs.bounds))
+                rollout.append(envs.step(rescale(chosen[-1], envs.bounds)))  # an env whose episode ends is reset
+            # obs, bounds, reward, next_obs, next_bounds, terminated, done: each is (num_steps, num_envs, ...)
+            steps = Step.stack(rollout)
+            reward_scale.update(steps)
 
-            batch = make_batch(agent, rows, np.array(units), args)
-            metrics = update(agent, optimizer, batch, args)
-            decided = np.nonzero(~rows.done[:-1])
-            metrics |= bound_metrics(np.array(actions)[decided], rows.bounds[decided])
-            agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
+            with torch.no_grad():  # scoring the rollout in one pass is quicker than step by step
+                bounds, units = steps.bounds.flatten(0, 1), torch.cat(chosen)
+                obs = agent.normalise(steps.obs).flatten(0, 1)
+                next_obs = agent.normalise(steps.next_obs).flatten(0, 1)
+                values = agent.get_value(obs, bounds).view_as(steps.reward)
+                next_values = agent.get_value(next_obs, steps.next_bounds.flatten(0, 1)).view_as(steps.reward)
+                advantages = gae(steps, reward_scale(steps.reward), values, next_values, args).flatten()
+                values = values.flatten()
+                logprobs, _ = agent.log_prob_and_entropy(obs, bounds, units)
 
+            metrics = update(agent, optimizer, [obs, bounds, units, logprobs, values, advantages], frac, args)
+            metrics |= bound_metrics(steps.action, steps.bounds)
+            agent.normalise.update(steps.obs)  # only now, so that sampling and the update saw the same inputs
+
+            returns = values + advantages
+            metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / returns.var(correction=0)
             metrics["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
-            run.log(metrics)
-            if run.evaluation_is_due():
-                run.log_evaluation(evaluate_agent(agent, run.eval_envs, args))
-            if run.checkpoint_is_due():
-                run.save()
+            run.log(metrics)  # also evaluates and saves, when either is due
+        return run.finish()  # the evaluation goes through `agent.act`
 
-        run.end_training()  # saves, and exits if a signal stopped the loop
-        return run.finish(evaluate_agent(agent, envs, args))
+
+def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
+    """A trained `policy(obs, low, high)`, for observations and bounds as the env gives them."""
+    saved = SavedRun(Args, run_dir, env, best)
+    return saved.policy(Agent(saved.obs_space, saved.action_space, saved.args))
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns `env`'s observations into arrays for it, and the flags that it was trained with."""
-    env = env or stored_spaces(run_dir, best)
-    args, observations, weights = open_run(Args, run_dir, env, best)
-    agent = Agent(observations.space, env.action_space, args)
-    load_state(agent, weights)
-    return agent.eval(), observations, args
+    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    policy = load(run_dir, env, best)
+    return policy.agent, policy.observations, policy.args
 
-
-def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Callable[..., np.ndarray]:
-    """A trained `policy(obs, low, high, deterministic=True)`, for observations and bounds as `env` gives them."""
-    env = env or stored_spaces(run_dir, best)
-    agent, observations, _ = load_agent(run_dir, env, best)
-    rng = np.random.default_rng()
-
-    def policy(obs: Any, low: Any, high: Any, deterministic: bool = True) -> np.ndarray:
-        bounds = parse_bounds((low, high), env.action_space)
-        _, action = agent.act(observations(obs)[None], bounds[None], None if deterministic else rng)
-        return action.reshape(env.action_space.shape or ())
-
-    return policy
-
-
-add_released_names(globals())  # for programs that import the names of earlier releases; a copy needs none of them
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        train(parse_flags(Args, __doc__))
+    train(Args.from_command_line(__doc__))

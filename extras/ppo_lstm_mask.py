@@ -3,453 +3,195 @@
     python extras/ppo_lstm_mask.py
     python extras/ppo_lstm_mask.py --env-id my_env:MyEnv --lstm-size 128
 
-`grep -A2 MEMORY: extras/ppo_lstm_mask.py` lists what the LSTM adds to ppo_mask.py.
-
-A copy of this file runs anywhere once `pip install -r requirements.txt` has installed mask_tools.
-`python -m mask_tools.standalone extras/ppo_lstm_mask.py > mine.py` makes one file that runs without it.
+`grep MEMORY: extras/ppo_lstm_mask.py` lists what the LSTM adds to ppo_mask.py.
 """
 
-import math
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal
 
-import gymnasium as gym
-import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space
 from torch import Tensor, nn
+from torch.distributions import Categorical
 
 sys.path.append(str(Path(__file__).parent.parent))  # finds mask_tools in a clone that is not installed
 
-from mask_tools.errors import InputError, errors_as_messages
-from mask_tools.layers import image_encoder
-from mask_tools.reading.actions import Actions
-from mask_tools.reading.arrays import finite_array, require_finite
-from mask_tools.released import add_released_names
-from mask_tools.runs.checkpoints import load_state
-from mask_tools.runs.command_line import parse_flags
-from mask_tools.runs.flags import Count, Default, Fraction, NonNegative, PositiveCount, Script, Widths
-from mask_tools.runs.formats import statistics_from_version_1
-from mask_tools.runs.loading import open_run, stored_spaces
-from mask_tools.runs.metrics import Metrics, mask_metrics
-from mask_tools.runs.run import Run
-from mask_tools.stepping.all_copies import Envs
-from mask_tools.stepping.evaluation import evaluate
-from mask_tools.stepping.masked import EnvCopy
-from mask_tools.stepping.rows import Row, stack_rows
-
-# mask_tools is plumbing. Apart from optional layers, nothing in it decides what is learned. `train` uses:
-# - Run opens the run's folder and the envs, and writes logs and checkpoints when `train` tells it to.
-# - Envs steps all env copies, and counts their decisions in `global_step`. Its `step` returns a Row.
-# - A Row has arrays (num_envs, ...): `obs`, `mask`, and the `reward` and `terminated` of the decision that
-#   led here. `done` marks an episode's last row, whose action is ignored: the step after it is the reset.
+from mask_tools import (
+    ByComponent,
+    ObsNorm,
+    Policy,
+    RewardScale,
+    Run,
+    RunArgs,
+    SavedRun,
+    Step,
+    input_layer,
+    mask_metrics,
+)
 
 
 @dataclass
-class Args:
+class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints and evaluation
+    algorithm = "ppo_lstm_mask"  # marks the checkpoints
+    network_flags = ("hidden_sizes", "cnn", "lstm_size", "norm_obs", "norm_reward")  # a checkpoint's values count
+
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
-    seed: Count = 1  # the same seed gives the same run on a CPU
-    torch_deterministic: bool = True  # ask cuDNN for deterministic kernels
-    cuda: bool = True  # use a GPU if there is one
-    track: bool = False  # log to Weights & Biases
-    wandb_project_name: str = "masked-rl"  # the wandb project
-    wandb_entity: str | None = None  # the wandb team
-    capture_video: bool = False  # record some episodes of the first env copy in the run's folder
-    log_info: tuple[str, ...] = ()  # info keys of each episode's last step to record in episodes.csv
-    run_dir: str | None = None  # the run's folder (None: runs/{run_name})
-    save_model: bool = True  # write checkpoint.pt
-    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    resume: bool = False  # go on from the checkpoint in --run-dir; omitted flags keep their stored values
-    eval_only: bool = False  # evaluate the checkpoint in --run-dir and train no further
-    eval_episodes: Count = 100  # episodes of masked evaluation at the end (0: none)
-    eval_max_steps: PositiveCount = 10_000  # cut an evaluation episode here, since a greedy policy can loop for ever
-    eval_sample: bool = False  # sample in the evaluation, in place of taking the likeliest action
-
     env_id: str = "envs:MazeLocal-v0"  # Gymnasium id, module:Id, module:Class or module:factory
-    env_kwargs: str = "{}"  # keywords for the env, as JSON
-    num_envs: PositiveCount = 32  # parallel copies of the env
-    async_envs: bool = False  # step each copy in its own process
-    mask_source: str = "auto"  # auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME
-    mask_indices: bool = False  # the env lists its legal action numbers in place of a 0/1 mask
-    end_on_empty_mask: bool = False  # a state with no legal action ends the episode, in place of being an error
-
-    total_timesteps: PositiveCount = 100_000  # decisions to train on, such as 1e6; the last rollout is finished
-    learning_rate: NonNegative = 2e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the step size, and --mask-ent-coef, linearly to zero
-    num_steps: PositiveCount = 32  # steps of each env copy per rollout
-    gamma: Fraction = 0.98  # discount factor
-    gae_lambda: Fraction = 0.95  # lambda of generalised advantage estimation
-    num_minibatches: PositiveCount = 2  # minibatches per epoch, each the whole rollout of some env copies
-    update_epochs: PositiveCount = 4  # passes over each rollout
-    norm_adv: bool = True  # standardise the advantages of each minibatch
-    clip_coef: NonNegative = 0.2  # how far the probability ratio may move from 1
+    total_timesteps: int = 100_000  # env steps to train on, such as 1e6
+    learning_rate: float = 2e-3  # of Adam
+    anneal_lr: bool = True  # lower the learning rate and --mask-ent-coef linearly to zero
+    num_envs: int = 32  # parallel envs
+    num_steps: int = 32  # steps of each env per rollout
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.95  # lambda of generalised advantage estimation
+    num_minibatches: int = 2  # minibatches per epoch, each the whole rollout of some envs
+    update_epochs: int = 4  # passes over each rollout
+    norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
+    clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    ent_coef: NonNegative = Default(0.0)  # weight of the plain entropy bonus; given alone, it replaces --mask-ent-coef
-    vf_coef: NonNegative = 0.5  # weight of the value loss
-    max_grad_norm: NonNegative = 0.5  # limit on the gradient's norm
-    target_kl: NonNegative | None = None  # end an update's epochs early above this approximate KL
-    hidden_sizes: Widths = (64, 64)  # layer widths of the actor and of the critic
+    mask_ent_coef: float = 0.2  # weight of the entropy, as a share of its maximum under the mask
+    ent_coef: float | None = None  # CleanRL's plain entropy bonus, in place of that one
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # limit on the gradient's norm
+    target_kl: float | None = None  # end an update's epochs early above this approximate KL
+
+    hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
     cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
-    lstm_size: PositiveCount = 64  # width of the LSTM that follows those layers
-    norm_obs: bool = True  # centre and scale the observations by their running statistics
-    enlarge_obs: bool = True  # also scale up tiny observations, and centre float64 ones before the cast to float32
-    norm_reward: bool = True  # divide the rewards by their running scale for learning; the logs keep raw ones
-    eval_every: Count = 0  # decisions between evaluations during training, which also keep best.pt (0: none)
-    env_wrapper: tuple[str, ...] = ()  # wrappers to apply in order, each module:Name or 'module:Name{"keyword": 1}'
-    init_from: str | None = None  # the folder of another run, whose weights this new run starts from
-    stop_on_illegal: bool = False  # if the env reports an action as illegal, save and stop in place of warning
-    clip_outliers: bool = True  # clip a far-off reward or input unless it keeps coming, so that it spoils no scale
-    mask_ent_coef: NonNegative = Default(0.2)  # weight of the entropy as a share of the most that the mask allows
-    bias_std: NonNegative = 0.0  # spread of the first layer's initial biases
-
-    # Not a flag. A checkpoint is marked with this name, and its values of `network_flags` replace the given ones,
-    # since they give its weights their meaning. A flag of your own that shapes the network belongs there too.
-    script: ClassVar[Script] = Script(
-        name="ppo_lstm_mask",
-        path=__file__,
-        network_flags=("hidden_sizes", "cnn", "lstm_size", "norm_obs", "enlarge_obs", "norm_reward", "clip_outliers"),
-    )
-
-    def __post_init__(self) -> None:
-        # A Default is a float that was not given. --ent-coef alone means the plain bonus alone, as in CleanRL.
-        if isinstance(self.mask_ent_coef, Default) and not isinstance(self.ent_coef, Default):
-            self.mask_ent_coef = 0.0
+    lstm_size: int = 64  # width of the LSTM that follows those layers
+    norm_obs: bool = True  # centre and scale observations by their running statistics
+    norm_reward: bool = True  # divide rewards by the recent size of returns; the logs keep raw ones
 
 
-class CategoricalMasked:
-    """A masked softmax for each component of an action. `nvec` has their sizes: [n] for Discrete(n).
+class CategoricalMasked(Categorical):
+    """A Categorical over the actions where `mask` is True. Both are (..., num_actions)."""
 
-    `logits` and `mask` are (..., sum(nvec)), with the components side by side, and an action is (..., len(nvec)).
-    Each component needs a legal value, which Envs has checked. The class uses nothing else in this file.
-    """
+    def __init__(self, logits: Tensor, mask: Tensor) -> None:
+        self.mask = mask
+        logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
+        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
 
-    def __init__(self, logits: Tensor, mask: Tensor | np.ndarray, nvec: list[int]) -> None:
-        self.mask = torch.as_tensor(mask, dtype=torch.bool, device=logits.device)
-        self.nvec = nvec
-        # MASK: -inf gives an illegal action probability 0 and gradient 0, exactly. Any finite value would beat
-        # a low enough legal logit. Adding it is quicker than masked_fill.
-        self.logits = logits + torch.where(self.mask, 0.0, -math.inf)
-
-    def sample(self, rng: np.random.Generator | None) -> np.ndarray:
-        """With no `rng`, the likeliest action. It is drawn in NumPy, which is quicker, and is what the envs take."""
-        scores = self.logits.detach().cpu().numpy()
-        if rng is not None:  # the argmax of logits plus Gumbel noise is an exact draw from their softmax
-            scores = scores - np.log(rng.standard_exponential(scores.shape), dtype=np.float32)
-        if len(set(self.nvec)) == 1:  # components of one size go in one operation
-            return scores.reshape(*scores.shape[:-1], len(self.nvec), -1).argmax(-1)
-        parts = np.split(scores, np.cumsum(self.nvec[:-1]), -1)
-        return np.stack([part.argmax(-1) for part in parts], -1)
-
-    @cached_property
-    def logprobs(self) -> Tensor:
-        """The log-softmax of each component, (..., sum(nvec))."""
-        if len(set(self.nvec)) > 1 or self.nvec[0] >= 16:
-            return torch.cat([part.log_softmax(-1) for part in self.logits.split(self.nvec, -1)], -1)
-        # Small components of one size go in one operation, and a CPU is much quicker at that with the batch last.
-        components = self.logits.movedim(-1, 0).unflatten(0, (len(self.nvec), -1))  # (len(nvec), size, ...)
-        return components.log_softmax(1).flatten(0, 1).movedim(0, -1).contiguous()
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        """Of whole actions, (...): the sum over their components, as is the entropy."""
-        offsets = action.new_tensor([0, *accumulate(self.nvec[:-1])])  # where each component's logits start
-        return self.logprobs.gather(-1, action + offsets).sum(-1)
+    def sample(self) -> Tensor:  # type: ignore[override]
+        gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
+        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        # MASK: an illegal action's p * log(p) would be 0 * -inf = NaN. With its log(p) set to 0, the term is 0.
-        logprobs = torch.where(self.mask, self.logprobs, 0.0)
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
-    def max_entropy(self) -> Tensor:
-        """That of a uniform choice among the legal actions."""
-        num_legal = torch.stack([part.sum(-1) for part in self.mask.split(self.nvec, -1)])  # (len(nvec), ...)
-        return num_legal.log().sum(0)
 
-
-class Normaliser(nn.Module):
-    """Makes tensors of observations: (obs - mean) / std, where std = max(deviation, min(1, range seen so far)).
-
-    So tiny inputs are enlarged, while a rare 1 on a one-hot board stays near 1.
-    """
-
-    def __init__(self, space: spaces.Space, args: Args | None = None) -> None:
-        super().__init__()
-        self.discrete = isinstance(space, spaces.Discrete)
-        self.args = args or Args()
-        shape = space.shape or ()
-        self.count = nn.Buffer(torch.zeros(shape))  # of batches
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.var = nn.Buffer(torch.zeros(shape))
-        self.std = nn.Buffer(torch.ones(shape))
-        self.exact_mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.low = nn.Buffer(torch.full(shape, math.inf, dtype=torch.float64))
-        self.high = nn.Buffer(torch.full(shape, -math.inf, dtype=torch.float64))
-        self.register_load_state_dict_pre_hook(statistics_from_version_1)  # so that old checkpoints load
-
-    def update(self, obs: np.ndarray) -> None:
-        if self.discrete or not self.args.norm_obs:
-            return
-        obs = obs.reshape(-1, *self.mean.shape)
-        if self.args.clip_outliers and len(obs) >= 10 and obs.itemsize > 1:  # bytes, such as pixels, cannot stray far
-            obs = self.clip_to_usual_range(obs)
-        as_tensor = self.exact_mean.new_tensor
-        self.count.add_(1)
-        self.exact_mean.add_((as_tensor(obs.mean(0, np.float64)) - self.exact_mean) / self.count)
-        self.mean.copy_(self.exact_mean)
-        self.low.copy_(self.low.minimum(as_tensor(obs.min(0))))
-        self.high.copy_(self.high.maximum(as_tensor(obs.max(0))))
-        var = (self.centre(obs).square() / len(obs)).sum(0)  # dividing first keeps the sum from overflowing
-        self.var.add_((var - self.var) / self.count)
-        spread = (self.high - self.low).float()
-        floor = torch.where((spread > 0) & self.args.enlarge_obs, spread.clamp(max=1), 1.0)
-        self.std.copy_(self.var.sqrt().maximum(floor))
-
-    def clip_to_usual_range(self, obs: np.ndarray) -> np.ndarray:
-        """What most parts of the batch reach is believed. A rarer value widens the range a little at each visit."""
-        parts = np.array_split(obs, 5)
-        usual_low = self.low.new_tensor(np.median([part.min(0) for part in parts], 0))
-        usual_high = self.high.new_tensor(np.median([part.max(0) for part in parts], 0))
-        low = self.low.minimum(usual_low)
-        high = self.high.maximum(usual_high)
-        # The first batch may be a single observation. An input that it misled starts afresh.
-        usual_width = torch.where(usual_high > usual_low, usual_high - usual_low, 1.0)
-        misled = (self.count == 1) & (high - low > 10 * usual_width)
-        self.count[misled] = 0
-        self.low.copy_(torch.where(misled, usual_low, low))
-        self.high.copy_(torch.where(misled, usual_high, high))
-        margin = torch.where(self.high > self.low, self.high - self.low, 1.0)
-        return obs.clip((self.low - margin).cpu().numpy(), (self.high + margin).cpu().numpy())
-
-    def centre(self, obs: np.ndarray | Tensor, features: Tensor | None = None) -> Tensor:
-        x = torch.as_tensor(obs, device=self.mean.device)
-        # In float32, a large offset such as a timestamp's would round the signal away.
-        needs_float64 = self.args.enlarge_obs and x.itemsize >= 4 and x.dtype != torch.float32
-        mean: Tensor = self.exact_mean if needs_float64 else self.mean
-        if features is not None:  # for --sparse-obs
-            mean = mean.flatten()[features]
-        return (x.to(mean.dtype) - mean).float()
-
-    def scale(self, centred: Tensor, std: Tensor) -> Tensor:
-        # One huge input would stall Adam for long after. An enlarged input that suddenly grows is always clipped.
-        x = centred / std
-        if self.args.clip_outliers and self.args.norm_obs:
-            return x.clamp(-10, 10)
-        return torch.where(std < 1, x.clamp(-10, 10), x)
-
-    def forward(self, obs: np.ndarray | Tensor) -> Tensor:
-        if self.discrete:
-            return torch.as_tensor(obs, device=self.mean.device)
-        return self.scale(self.centre(obs), self.std)
-
-
-class RewardScale:
-    """Divides rewards by the root mean square of the discounted return so far, so that their unit does not matter."""
-
-    def __init__(self, gamma: float, enabled: bool, clip_outliers: bool = False) -> None:
-        self.gamma = gamma
-        self.enabled = enabled
-        self.clip_outliers = clip_outliers
-        self.returns: Any = 0.0  # (num_envs,)
-        # `peaks` are the largest rewards of any steps, in rising order. A size is believed once five have reached it.
-        self.seen: dict[str, Any] = {"rows": 0.0, "squares": 0.0, "peaks": [0.0] * (5 if clip_outliers else 1)}
-
-    def update(self, rows: list[Any]) -> None:
-        for row in rows:
-            self.seen["peaks"] = sorted([*self.seen["peaks"], float(np.abs(row.reward).max())])[1:]
-            believed = self.seen["peaks"][0]
-            returns = self.gamma * self.returns + row.reward.clip(-believed, believed)
-            self.returns = np.where(row.done | row.terminated, 0.0, returns)
-            self.seen["rows"] += len(returns)
-            self.seen["squares"] += float(returns @ returns)
-
-    def __call__(self, rewards: Any) -> Any:
-        peaks = [peak for peak in self.seen["peaks"] if peak > 0]
-        if not self.enabled or not peaks:
-            return rewards
-        # The floor keeps a believed reward within 10, so the clip changes no ratio between rewards that keep coming.
-        scaled = rewards / max(math.sqrt(self.seen["squares"] / self.seen["rows"]), peaks[0] / 10)
-        return scaled.clip(-10, 10) if self.clip_outliers else scaled
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.seen
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seen = state if "peaks" in state else state | {"peaks": [state["largest"]]}  # of an old checkpoint
-
-
-def initialise(layer: Any, gain: float) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    if getattr(layer, "bias", None) is not None:
-        nn.init.zeros_(layer.bias)
+def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
+    nn.init.orthogonal_(layer.weight, std)
+    nn.init.zeros_(layer.bias)
     return layer
 
 
-def network(space: spaces.Space, args: Args, outputs: int, gain: float, activation: type = nn.Tanh) -> nn.Sequential:
-    """An MLP on a batch of observations. `gain` scales the first weights of its last layer."""
-    shape = space.shape or ()
-    if args.cnn == "none":
-        net = nn.Sequential(nn.Flatten()) if len(shape) > 1 else nn.Sequential()
-    else:
-        net = image_encoder(space, args.cnn)  # two small convolutions, flattened
-
-    sizes = [*args.hidden_sizes, outputs]
-    if isinstance(space, spaces.Discrete):  # a linear layer on a one-hot vector, without the multiplications by zero
-        net.append(nn.Embedding(int(space.n), sizes[0]))
-    else:
-        inputs = net(torch.zeros(1, *shape)).numel()
-        net.append(nn.Linear(inputs, sizes[0]))
-    first = net[-1]
-    for width, next_width in pairwise(sizes):
-        # After an embedding, ReLUs can all die for some states, which then look alike for good.
-        net.append(nn.Tanh() if isinstance(net[-1], nn.Embedding) else activation())
-        net.append(nn.Linear(width, next_width))
-    for layer in net.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding):
-            initialise(layer, gain if layer is net[-1] else math.sqrt(2))
-    # Inputs are centred. With no bias the hidden units are too, and what holds in every state is learned slowly.
-    if args.bias_std > 0 and isinstance(first, nn.Linear):
-        nn.init.normal_(first.bias, std=args.bias_std)
-    return net
-
-
 class Recurrent(nn.Module):
-    def __init__(self, obs_space: spaces.Space, args: Args, outputs: int, gain: float) -> None:
-        super().__init__()
-        width = args.hidden_sizes[-1]
-        self.body = network(obs_space, replace(args, hidden_sizes=args.hidden_sizes[:-1]), width, gain=math.sqrt(2))
-        self.lstm = nn.LSTM(width, args.lstm_size)
-        self.head = initialise(nn.Linear(args.lstm_size, outputs), gain)
+    """An MLP, an LSTM and a head. A `memory` holds the LSTM's h and c, (num_envs, 2, lstm_size)."""
 
-    def forward(self, obs: Tensor, done: np.ndarray, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs (steps, envs, outputs) for obs (steps, envs, ...), and the next state, (2, envs, lstm_size)."""
-        hidden = self.body(obs.flatten(0, 1)).tanh().unflatten(0, done.shape)
-        keep = torch.as_tensor(~done, device=obs.device).unsqueeze(-1)
-        # The LSTM takes a whole stretch in which no episode ends in one call, which is faster than step by step.
-        breaks = np.flatnonzero(done[:-1].any(1)) + 1  # the first row of each new episode, in any copy
-        outputs = []
-        for start, end in pairwise([0, *breaks, len(done)]):
-            output, (h, c) = self.lstm(hidden[start:end], state.chunk(2))
-            outputs.append(output)
-            # MEMORY: wiped after a done row, not before it, so a time limit bootstraps with the episode's own state.
-            state = torch.cat([h, c]) * keep[end - 1]
-        return self.head(torch.cat(outputs)), state
+    def __init__(self, obs_space: Space, outputs: int, std: float, args: Args) -> None:
+        super().__init__()
+        self.body = nn.Sequential(input_layer(obs_space, args.hidden_sizes[0], args.cnn), nn.Tanh())
+        for width, next_width in pairwise(args.hidden_sizes):
+            self.body.extend([layer_init(nn.Linear(width, next_width)), nn.Tanh()])
+        self.lstm = nn.LSTMCell(args.hidden_sizes[-1], args.lstm_size)
+        self.head = layer_init(nn.Linear(args.lstm_size, outputs), std)
+
+    def step(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs for one observation of each env, and the next memory."""
+        h, c = self.lstm(self.body(x), memory.unbind(1))
+        return self.head(h), torch.stack([h, c], 1)
+
+    def forward(self, x: Tensor, wipe: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for a sequence. `x`, `wipe` and both results begin with (num_steps, num_envs)."""
+        features = self.body(x.flatten(0, 1)).unflatten(0, wipe.shape)
+        memories = []
+        for feature, keep in zip(features, ~wipe):
+            memories.append(torch.stack(self.lstm(feature, memory.unbind(1)), 1))
+            memory = memories[-1] * keep[:, None, None]  # MEMORY: a new episode starts with none
+        stacked = torch.stack(memories)
+        return self.head(stacked[:, :, 0]), stacked
 
 
 class Agent(nn.Module):
-    def __init__(self, obs_space: spaces.Space, action_space: spaces.Space, args: Args) -> None:
+    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks hold them in a row."""
+
+    def __init__(self, obs_space: Space, nvec: list[int], args: Args) -> None:
         super().__init__()
-        self.nvec = Actions(action_space).nvec  # the sizes of the action's components: [n] for Discrete
+        self.nvec = nvec
         self.lstm_size = args.lstm_size
-        self.normalise = Normaliser(obs_space, args)  # from NumPy observations to normalised tensors
-        self.actor = Recurrent(obs_space, args, sum(self.nvec), gain=0.01)
-        self.critic = Recurrent(obs_space, args, 1, gain=1.0)
-        self.forget(1)
+        self.normalise = ObsNorm(obs_space, args.norm_obs)
+        self.actor = Recurrent(obs_space, sum(nvec), 0.01, args)
+        self.critic = Recurrent(obs_space, 1, 1.0, args)
+        self.by_component = ByComponent(nvec)  # from (batch, sum(nvec)) to (batch, len(nvec), max(nvec))
 
-    def forget(self, num_envs: int) -> None:
-        device = next(self.parameters()).device
-        self.actor_state = torch.zeros(2, num_envs, self.lstm_size, device=device)
-        self.critic_state = torch.zeros(2, num_envs, self.lstm_size, device=device)
+    def no_memory(self, obs: Tensor) -> Tensor:
+        return torch.zeros(len(obs), 2, self.lstm_size, device=obs.device)
 
-    def forward(self, obs: Tensor, done: np.ndarray, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The unmasked logits (steps, envs, sum(nvec)) of normalised observations, and the actor's next state."""
-        return self.actor(obs, done, state)
+    def distribution(self, logits: Tensor, mask: Tensor) -> CategoricalMasked:
+        # MASK: a smaller component is padded with zeros, which in the mask are just more illegal actions.
+        return CategoricalMasked(self.by_component(logits), self.by_component(mask))
 
     @torch.no_grad()
-    def act(self, obs: np.ndarray, mask: np.ndarray, done: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        logits, self.actor_state = self(self.normalise(obs[None]), done[None], self.actor_state)
-        require_finite(logits)
-        return CategoricalMasked(logits[0], mask, self.nvec).sample(rng)
+    def act(self, obs: Tensor, mask: Tensor, memory: Tensor | None, greedy: bool = False) -> tuple[Tensor, Tensor]:
+        """Actions (batch, len(nvec)), and the next memory. Training, evaluation and `load` all act through this."""
+        logits, memory = self.actor.step(self.normalise(obs), self.no_memory(obs) if memory is None else memory)
+        dist = self.distribution(logits, mask)
+        return dist.mode if greedy else dist.sample(), memory
 
 
-def gae(rows: Row, values: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
-    """Advantages (num_steps, num_envs) from the num_steps + 1 stacked rows of a rollout and their values."""
-    # A time limit is not an ending: the value of the episode's last row stands in for what was cut off.
-    discounts = gamma * ~rows.terminated[1:]
-    deltas = rows.reward[1:] + discounts * values[1:] - values[:-1]
-    advantages = np.zeros_like(values)
-    for t in reversed(range(len(deltas))):
-        advantages[t] = deltas[t] + gae_lambda * discounts[t] * advantages[t + 1]
-        advantages[t, rows.done[t]] = 0  # which keeps the next episode out of this one's sum
-    return advantages[:-1]
-
-
-class Batch(NamedTuple):
-    obs: Tensor  # (num_steps, num_envs, *obs_shape), normalised
-    masks: Tensor  # (num_steps, num_envs, sum(nvec))
-    actions: Tensor  # (num_steps, num_envs, len(nvec))
-    logprobs: Tensor  # (num_steps, num_envs), like the next two
-    values: Tensor
-    advantages: Tensor
-    actor_state: Tensor  # MEMORY: (2, num_envs, lstm_size), as the rollout began, to replay it from
-    critic_state: Tensor
-
-
-@torch.no_grad()
-def make_batch(agent: Agent, rows: Row, actions: np.ndarray, actor_state: Tensor, args: Args) -> tuple[Batch, Metrics]:
-    """The rollout, scored in one pass. Done rows stay in it, since a sequence must have no gaps."""
-    obs = agent.normalise(rows.obs)  # (num_steps + 1, num_envs, *obs_shape)
-    critic_state = agent.critic_state
-    # MEMORY: the last row opens the next rollout, so the state that is carried over must not have seen it.
-    first_values, agent.critic_state = agent.critic(obs[:-1], rows.done[:-1], critic_state)
-    last_value, _ = agent.critic(obs[-1:], rows.done[-1:], agent.critic_state)
-    values = torch.cat([first_values, last_value]).squeeze(-1)
-    advantages = gae(rows, finite_array(values), args.gamma, args.gae_lambda)
-
-    b_masks = torch.as_tensor(rows.mask[:-1], device=obs.device)
-    b_actions = torch.as_tensor(actions, device=obs.device)
-    b_advantages = torch.as_tensor(advantages, device=obs.device)
-    logits, _ = agent(obs[:-1], rows.done[:-1], actor_state)
-    b_logprobs = CategoricalMasked(logits, b_masks, agent.nvec).log_prob(b_actions)
-    batch = Batch(obs[:-1], b_masks, b_actions, b_logprobs, values[:-1], b_advantages, actor_state, critic_state)
-    decided = np.nonzero(~rows.done[:-1])
-    return batch, mask_metrics(logits[decided], b_masks[decided], agent.nvec, b_actions[decided])
-
-
-def policy_loss(ratio: Tensor, advantages: Tensor, args: Args) -> Tensor:
-    if args.norm_adv and len(advantages) > 1:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    return -torch.min(advantages * ratio, advantages * clipped_ratio).mean()
-
-
-def value_loss(newvalue: Tensor, values: Tensor, returns: Tensor, args: Args) -> Tensor:
-    if not args.clip_vloss:
-        return 0.5 * nn.functional.mse_loss(newvalue, returns)
-    v_clipped = newvalue.clamp(values - args.clip_coef, values + args.clip_coef)
-    return 0.5 * torch.max((newvalue - returns) ** 2, (v_clipped - returns) ** 2).mean()
+def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args: Args) -> Tensor:
+    """All are (num_steps, num_envs). A time limit is `done` but not `terminated`, so it bootstraps."""
+    deltas = rewards + args.gamma * next_values * ~steps.terminated - values
+    decay = args.gamma * args.gae_lambda * ~steps.done
+    advantages = deltas.clone()
+    for t in reversed(range(len(deltas) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return advantages
 
 
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, done: np.ndarray, args: Args, frac: float = 1.0
-) -> Metrics:
-    """Several epochs on one batch. The metrics are those of the last minibatch."""
-    copies = np.flatnonzero(~done.all(0))  # those that made a decision
-    returns = batch.values + batch.advantages
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], memories: Tensor, frac: float, args: Args
+) -> dict:
+    """Several epochs on one batch of (num_steps, num_envs, ...). The metrics are those of the last minibatch.
+
+    `memories` holds the actor's and the critic's, as the rollout began.
+    """
+    obs, wipe, valid, *columns = batch
+    played = valid.any(0).nonzero().flatten()  # the envs that did more than a reset
     for _ in range(args.update_epochs):
-        b_inds = copies[torch.randperm(len(copies)).numpy()]
-        for mb_inds in np.array_split(b_inds, min(args.num_minibatches, len(copies))):
-            # MEMORY: a minibatch is whole sequences. Its done rows are dropped only once the LSTM has run.
-            mb = Batch._make(column[:, mb_inds] for column in batch)
-            logits, _ = agent(mb.obs, done[:, mb_inds], mb.actor_state)
-            newvalue, _ = agent.critic(mb.obs, done[:, mb_inds], mb.critic_state)
-            kept = np.nonzero(~done[:, mb_inds])  # the rows with a decision
-            # MASK: the masks stored while sampling, so that the ratio compares one distribution, then and now.
-            probs = CategoricalMasked(logits[kept], mb.masks[kept], agent.nvec)
-            newlogprob = probs.log_prob(mb.actions[kept])
-            entropy = probs.entropy()
-            logratio = newlogprob - mb.logprobs[kept]
+        for inds in played[torch.randperm(len(played), device=played.device)].chunk(args.num_minibatches):
+            # MEMORY: a minibatch is whole sequences. They are flattened only once the LSTMs have run over them.
+            logits, _ = agent.actor(obs[:, inds], wipe[:, inds], memories[0, inds])
+            newvalue, _ = agent.critic(obs[:, inds], wipe[:, inds], memories[1, inds])
+            kept = valid[:, inds]
+            logits, newvalue = logits[kept], newvalue[kept].squeeze(-1)
+            mask, action, logprob, value, advantage = (column[:, inds][kept] for column in columns)
+            dist = agent.distribution(logits, mask)  # MASK: the one stored when sampling
+            entropy = dist.entropy().sum(-1)
+            logratio = dist.log_prob(action).sum(-1) - logprob
             ratio = logratio.exp()
-            pg_loss = policy_loss(ratio, mb.advantages[kept], args)
-            mb_returns = returns[:, mb_inds]
-            v_loss = value_loss(newvalue[kept].view(-1), mb.values[kept], mb_returns[kept], args)
-            loss = pg_loss - args.ent_coef * entropy.mean() + args.vf_coef * v_loss
-            # MASK: the entropy can be ten times larger under one mask than another. As a share, one weight suits all.
-            loss = loss - frac * args.mask_ent_coef * (entropy / probs.max_entropy().clamp(min=1)).mean()
+
+            returns = value + advantage
+            if args.norm_adv and len(advantage) > 1:
+                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+
+            v_error = (newvalue - returns) ** 2
+            if args.clip_vloss:
+                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
+                v_error = torch.max(v_error, (v_clipped - returns) ** 2)
+            v_loss = 0.5 * v_error.mean()
+
+            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            max_entropy = dist.mask.sum(-1).log().sum(-1)
+            mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
+            ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
+            loss = pg_loss - (ent_coef * entropy).mean() + args.vf_coef * v_loss
 
             optimizer.zero_grad()
             loss.backward()
@@ -466,109 +208,74 @@ def update(
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
         "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
-        "losses/explained_variance": 1 - batch.advantages[~done].var(correction=0) / returns[~done].var(correction=0),
     }
 
 
-def evaluate_agent(agent: Agent, envs: Envs, args: Args) -> dict[str, Any]:
-    agent.eval()
-    training_states = agent.actor_state, agent.critic_state  # put back below
-    agent.forget(envs.num_envs)  # MEMORY: evaluation plays episodes of its own
-    # MASK: the network has learned nothing about illegal actions, so evaluation needs the mask too.
-    result = evaluate(envs, lambda row: agent.act(row.obs, row.mask, row.done, envs.rng if args.eval_sample else None))
-    agent.actor_state, agent.critic_state = training_states
-    agent.train()
-    return result
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Train, evaluate, and return what result.json holds."""
-    with ExitStack() as stack:  # closes the envs and the logs, however the run ends
-        run = Run(args, EnvCopy, stack)  # opens the folder, and resets the envs. An EnvCopy reads each mask
-        args = run.args  # a checkpoint's network_flags replace the given ones
-        envs = run.envs  # envs.row is what they show now
-        if envs.batched:
-            raise InputError(f"{args.env_id} is a batched env, which ppo_mask.py, dqn_mask.py and self-play take")
-        agent = Agent(envs.obs_space, envs.action_space, args).to(run.device)
-        agent.normalise.update(envs.row.obs)
-        reward_scale = RewardScale(args.gamma, args.norm_reward, args.clip_outliers)
+def train(args: Args) -> dict:
+    """Trains, evaluates, and returns what result.json holds."""
+    with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
+        args, envs = run.args, run.envs
+        agent = Agent(envs.obs_space, envs.nvec, args).to(run.device)
+        agent.normalise.update(envs.obs)
+        reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        # Whatever is named here is saved and resumed.
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)
-        agent.forget(envs.num_envs)
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        actor_memory = critic_memory = agent.no_memory(envs.obs)
 
         while run.should_train():
-            frac = 1.0  # of the first step size and --mask-ent-coef
+            frac = 1.0
             if args.anneal_lr:
                 frac = 1.0 - envs.global_step / args.total_timesteps
-                for group in optimizer.param_groups:
-                    group.setdefault("initial_lr", group["lr"])  # so that each group can have a rate of its own
-                    group["lr"] = frac * group["initial_lr"]
+                optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
-            rollout = [envs.row]
-            actions: list[np.ndarray] = []
-            actor_state = agent.actor_state  # MEMORY: as the rollout begins, for the update to replay it from
-            first_step = envs.global_step
-            # A very short rollout may hold only resets. It then goes on until there is a decision to learn from.
-            while len(actions) < args.num_steps or envs.global_step == first_step:
-                # MASK: each copy acts under its own mask, which stays in the rollout for the update.
-                action = agent.act(envs.row.obs, envs.row.mask, envs.row.done, envs.rng)
-                actions.append(action)
-                rollout.append(envs.step(action))
-            rows = stack_rows(rollout)  # each field is (num_steps + 1, num_envs, ...)
-            reward_scale.update(rollout[1:])  # the first row was the last rollout's last
-            rows = rows._replace(reward=reward_scale(rows.reward))
+            memories = torch.stack([actor_memory, critic_memory])  # MEMORY: the update replays the rollout from these
+            rollout = []
+            for _ in range(args.num_steps):
+                action, actor_memory = agent.act(envs.obs, envs.mask, actor_memory)  # MASK: each env under its own
+                step = envs.step(action)  # `valid` is False only where a batched env spends a step on its reset
+                actor_memory[step.done | ~step.valid] = 0  # MEMORY: a new episode starts with none
+                rollout.append(step)
+            # obs, mask, action, reward, next_obs, terminated, done, valid: each is (num_steps, num_envs, ...)
+            steps = Step.stack(rollout)
+            reward_scale.update(steps)
 
-            batch, metrics = make_batch(agent, rows, np.array(actions), actor_state, args)
-            metrics |= update(agent, optimizer, batch, rows.done[:-1], args, frac)
-            agent.normalise.update(rows.obs)  # only now, so that sampling and the update saw the same inputs
+            with torch.no_grad():
+                obs, next_obs = agent.normalise(steps.obs), agent.normalise(steps.next_obs)
+                wipe = steps.done | ~steps.valid
+                values, after_each = agent.critic(obs, wipe, critic_memory)
+                # MEMORY: the next state is valued with the memory before any wipe, so that a time limit bootstraps.
+                next_values, _ = agent.critic.step(next_obs.flatten(0, 1), after_each.flatten(0, 1))
+                critic_memory = after_each[-1] * ~wipe[-1, :, None, None]
+                values, next_values = values.view_as(steps.reward), next_values.view_as(steps.reward)
+                advantages = gae(steps, reward_scale(steps.reward), values, next_values, args)
 
+                logits, _ = agent.actor(obs, wipe, memories[0])
+                logprobs = agent.distribution(logits, steps.mask).log_prob(steps.action).sum(-1)
+                valid = steps.valid
+                metrics = mask_metrics(logits[valid], steps.mask[valid], agent.nvec, steps.action[valid])
+
+            batch = [obs, wipe, valid, steps.mask, steps.action, logprobs, values, advantages]
+            metrics |= update(agent, optimizer, batch, memories, frac, args)
+            agent.normalise.update(steps.obs)  # only now, so that sampling and the update saw the same inputs
+
+            advantages, returns = advantages[valid], (values + advantages)[valid]
+            metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / returns.var(correction=0)
             metrics["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
-            run.log(metrics)
-            if run.evaluation_is_due():
-                run.log_evaluation(evaluate_agent(agent, run.eval_envs, args))
-            if run.checkpoint_is_due():
-                run.save()
+            run.log(metrics)  # also evaluates and saves, when either is due
+        return run.finish()  # MASK: the evaluation goes through `agent.act`, so it is masked too
 
-        run.end_training()  # saves, and exits if a signal stopped the loop
-        return run.finish(evaluate_agent(agent, envs, args))
+
+def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
+    """A trained `policy(obs, mask)`. It remembers what it has seen: call `policy.reset()` between episodes."""
+    saved = SavedRun(Args, run_dir, env, best)
+    return saved.policy(Agent(saved.obs_space, saved.nvec, saved.args))
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns `env`'s observations into arrays for it, and the flags that it was trained with."""
-    env = env or stored_spaces(run_dir, best)
-    args, observations, weights = open_run(Args, run_dir, env, best)
-    agent = Agent(observations.space, env.action_space, args)
-    load_state(agent, weights)
-    return agent.eval(), observations, args
+    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    policy = load(run_dir, env, best)
+    return policy.agent, policy.observations, policy.args
 
-
-class RecurrentPolicy:
-    """`policy(obs, mask, deterministic=True)` remembers what it has seen: call `policy.reset()` between episodes."""
-
-    def __init__(self, run_dir: str | Path, env: gym.Env, best: bool = False) -> None:
-        self.agent, self.observations, args = load_agent(run_dir, env, best)
-        self.actions = Actions(env.action_space, args.mask_indices)
-        self.rng = np.random.default_rng()
-        self.reset()
-
-    def reset(self) -> None:
-        self.agent.forget(1)
-
-    def __call__(self, obs: Any, mask: Any, deterministic: bool = True) -> Any:
-        obs = self.observations(obs)
-        mask = self.actions.checked_mask(mask)
-        [action] = self.agent.act(obs[None], mask[None], np.zeros(1, bool), None if deterministic else self.rng)
-        return self.actions.to_env(action)
-
-
-def load(run_dir: str | Path, env: Any = None, best: bool = False) -> RecurrentPolicy:
-    """A trained policy, for observations and masks as `env` gives them."""
-    return RecurrentPolicy(run_dir, env or stored_spaces(run_dir, best), best)
-
-
-add_released_names(globals())  # for programs that import the names of earlier releases; a copy needs none of them
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        train(parse_flags(Args, __doc__))
+    train(Args.from_command_line(__doc__))

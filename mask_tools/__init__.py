@@ -1,4 +1,8 @@
-"""Tools for other people's envs: `python -m mask_tools.doctor`, and adapters for `--env-wrapper mask_tools:NAME`."""
+"""All of masked-rl that is not an algorithm. The names here are its whole public API, and later releases keep them.
+
+A script takes its flags from `RunArgs` or a subclass, opens a `Run`, and steps `run.envs`, which gives a `Step`. Its
+`load` opens a `SavedRun`. The adapters are for `--env-wrapper mask_tools:NAME`.
+"""
 
 from mask_tools.adapters.agent_dicts import AgentDicts
 from mask_tools.adapters.batch_mask_in_info import BatchMaskInInfo
@@ -16,23 +20,57 @@ from mask_tools.adapters.player_rows import PlayerRows
 from mask_tools.adapters.take_turns import TakeTurns
 from mask_tools.adapters.team import Team
 from mask_tools.adapters.versus import Versus
+from mask_tools.errors import InputError
+from mask_tools.networks.layers import ByComponent, input_layer
+from mask_tools.networks.obs_norm import ObsNorm
+from mask_tools.networks.reward_scale import RewardScale
+from mask_tools.runs.args import BoundedArgs, ConditionalArgs, GameArgs, ItemArgs, RunArgs, TeamArgs
+from mask_tools.runs.checkpoints import read_checkpoint
+from mask_tools.runs.loading import Policy, SavedRun
+from mask_tools.runs.metrics import bound_metrics, mask_metrics
+from mask_tools.runs.replay import ReplayBuffer
+from mask_tools.runs.run import Run
+from mask_tools.stepping.envs import Envs
+from mask_tools.stepping.making import make_env
+from mask_tools.stepping.transitions import Step
 
 __all__ = [
     "AgentDicts",
     "BatchMaskInInfo",
+    "BoundedArgs",
     "BoundsInInfo",
     "Budget",
+    "ByComponent",
+    "ConditionalArgs",
+    "Envs",
     "FlatActions",
     "FromVecEnv",
+    "GameArgs",
     "GameMaskInInfo",
     "HotSeat",
+    "InputError",
+    "ItemArgs",
     "JointActions",
     "MaskInInfo",
     "MaskPerPart",
+    "ObsNorm",
     "OldGym",
     "OpenSpiel",
     "PlayerRows",
+    "Policy",
+    "ReplayBuffer",
+    "RewardScale",
+    "Run",
+    "RunArgs",
+    "SavedRun",
+    "Step",
     "TakeTurns",
     "Team",
+    "TeamArgs",
     "Versus",
+    "bound_metrics",
+    "input_layer",
+    "make_env",
+    "mask_metrics",
+    "read_checkpoint",
 ]

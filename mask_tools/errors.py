@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import TracebackType
 
 DOCTOR = (
     "`python -m mask_tools.doctor --env-id ...` examines an env and gives the command that trains it. "
@@ -19,7 +20,7 @@ class Diverged(InputError):
 
 
 class IllegalAction(InputError):
-    """The env reported one, under --stop-on-illegal."""
+    """The env reported an action as illegal."""
 
 
 class WriteError(InputError, OSError):
@@ -32,10 +33,22 @@ def refuse_repeated_wrappers() -> None:
         raise InputError("give --env-wrapper once, followed by all the wrappers")
 
 
+def as_message(error: BaseException) -> str:
+    return "\n".join([f"error: {error}", *getattr(error, "__notes__", [])])
+
+
 @contextmanager
 def errors_as_messages() -> Iterator[None]:
     """Ends the program on an InputError, with its message and no traceback."""
     try:
         yield
     except InputError as error:
-        sys.exit("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        sys.exit(as_message(error))
+
+
+def show_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    """A `sys.excepthook` that does the same for the rest of a program."""
+    if isinstance(error, InputError):
+        print(as_message(error), file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, traceback)

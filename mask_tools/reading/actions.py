@@ -1,6 +1,5 @@
 """Translates discrete actions, and masks in any accepted form, between an env and flat arrays."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,19 @@ EMPTY_MASK = (
     "log-probability, entropy or gradient, or end the episode (one Gymnasium env: --end-on-empty-mask)"
 )
 KEEP_THE_LARGEST = "A network has one output for each action: keep the largest space, and mask the actions left over"
+MOST_ACTIONS = 1_000_000  # in all the components of an action together
+
+
+def require_few_enough(space: Any) -> None:
+    if isinstance(space, spaces.Box):
+        size = np.sum(space.high - np.float64(space.low) + 1) if np.issubdtype(space.dtype, np.integer) else 0
+    else:
+        size = np.sum(getattr(space, "nvec", getattr(space, "n", 0)), dtype=np.float64)
+    if size > MOST_ACTIONS:
+        raise InputError(
+            f"{space} needs {size:,.0f} outputs, and the limit is {MOST_ACTIONS:,}. Split the action into parts, as a "
+            "MultiDiscrete, or make a quantity continuous"
+        )
 
 
 class Actions:
@@ -24,6 +36,9 @@ class Actions:
         self.note = ""  # on how the masks were read
         if self.binary:
             space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=np.int8)
+        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer):  # as envpool gives some
+            require_few_enough(space)
+            space = spaces.MultiDiscrete(np.int64(space.high) - space.low + 1, space.dtype, start=space.low)
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             raise InputError(f"masks need Discrete, MultiDiscrete or MultiBinary, not {space}. Box: ddpg_bounded.py")
         self.space: Any = space
@@ -107,9 +122,6 @@ class Actions:
     def any_legal(self, mask: np.ndarray) -> np.ndarray:
         """For each component, (..., len(nvec))."""
         return np.logical_or.reduceat(mask, self.offsets, -1)
-
-    def check(self, row: Any, require: Callable[..., None]) -> None:
-        require(self.any_legal(row.mask) | row.done[:, None], EMPTY_MASK)
 
     def has_choice(self, mask: np.ndarray, required: bool = True) -> bool:
         """Whether any action is legal."""

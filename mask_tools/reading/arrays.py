@@ -1,11 +1,11 @@
-"""Plain arrays and numbers from what an env or a network gives."""
+"""Plain arrays and numbers from what an env gives."""
 
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from mask_tools.errors import Diverged, InputError
+from mask_tools.errors import InputError
 
 
 def as_array(raw: Any, copies: np.ndarray | None = None) -> np.ndarray:
@@ -33,16 +33,3 @@ def as_reward(raw: Any) -> float:
         return float(raw.item() if isinstance(raw, np.ndarray) else raw)
     except (TypeError, ValueError):
         raise InputError(f"the reward is {raw}, not a finite number") from None
-
-
-def finite_array(outputs: Tensor) -> np.ndarray:
-    """A network's outputs in NumPy."""
-    array = outputs.numpy(force=True)
-    if np.count_nonzero(np.isfinite(array)) < array.size:
-        raise Diverged("the network has diverged to NaN or infinity: lower --learning-rate")
-    return array
-
-
-def require_finite(outputs: Tensor) -> None:
-    """The argmax of NaN logits would be the first action, legal or not."""
-    finite_array(outputs)

@@ -45,8 +45,13 @@ def find_mask(env: Any, obs: Any, info: dict[str, Any], parse: Callable[[Any], n
     if wanted == "none":
         return wanted
     places = usual_places(env) if wanted == "auto" else [wanted]
-    held = {place: look_up(place, env, obs, info) for place in places}
-    found = {place: parse(raw) for place, raw in held.items() if raw is not None}
+    found: dict[str, np.ndarray] = {}
+    in_workers = isinstance(getattr(env, "unwrapped", None), gym.vector.AsyncVectorEnv)
+    for place in places:
+        # Workers cannot tell an attribute from a method, such as Taxi's action_mask(state), so that is a last resort.
+        raw = None if in_workers and found and place.startswith("attr:") else look_up(place, env, obs, info)
+        if raw is not None:
+            found[place] = parse(raw)
     if not found:
         raise InputError(
             f"no action mask in {', '.join(places)}. reset() must give a mask too, not only step(), and its info is "
@@ -62,7 +67,7 @@ def read_mask(
     source: str, env: Any, obs: Any, info: dict[str, Any], actions: Actions, copies: Any = None
 ) -> np.ndarray:
     if source == "none":
-        actions.require_same_size(env.action_space)
+        actions.require_same_size(env.action_space if copies is None else env.single_action_space)
         return np.ones(actions.size, bool)
     raw = look_up(source, env, obs, info)
     if raw is None:
@@ -70,8 +75,25 @@ def read_mask(
     try:
         return actions.mask(raw, copies)
     except InputError:
-        actions.require_same_size(env.action_space)  # if the space has changed too, that is the cause
+        # If the space has changed too, that is the cause.
+        actions.require_same_size(env.action_space if copies is None else env.single_action_space)
         raise
+
+
+def conditional_method(env: gym.Env, wanted: str) -> tuple[str, Callable[[np.ndarray], Any]]:
+    """The name of what gives the env's conditional masks, and a function from a prefix to its answer."""
+    source = "method:conditional_action_mask" if wanted == "auto" else wanted
+    kind, _, name = source.partition(":")
+    if kind == "method" and env.has_wrapper_attr(name):
+        return source, env.get_wrapper_attr(name)
+    if wanted == "auto" and all(env.has_wrapper_attr(name) for name in MICRORTS_METHODS):
+        units, orders = [env.get_wrapper_attr(name) for name in MICRORTS_METHODS]
+        source = f"method:{' and '.join(MICRORTS_METHODS)}"
+        return source, lambda prefix: orders(unit=int(prefix[0]), player=1) if len(prefix) else units(player=1)
+    raise InputError(
+        f"no conditional mask in {source} or {' with '.join(MICRORTS_METHODS)}. Name the method with "
+        "--mask-source method:NAME, or use the env's flat mask with --masking partial"
+    )
 
 
 def conditional_mask(method: Callable[[np.ndarray], Any], indices: np.ndarray, actions: Actions) -> np.ndarray:

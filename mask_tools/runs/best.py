@@ -1,10 +1,10 @@
 """Decides whether a folder's best.pt still sets the bar, and sets it aside if not."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
+from mask_tools.runs.args import RunArgs
 from mask_tools.runs.checkpoints import read_checkpoint
 from mask_tools.runs.flags import as_flag
 
@@ -12,7 +12,7 @@ from mask_tools.runs.flags import as_flag
 MEASURE_FLAGS = ("eval_sample", "eval_max_steps", "end_on_empty_mask", "mask_source", "bounds_source")
 
 
-def changed_measures(stored: dict[str, Any], args: Any) -> list[str]:
+def changed_measures(stored: dict[str, Any], args: RunArgs) -> list[str]:
     changed = [name for name in MEASURE_FLAGS if name in stored and stored[name] != getattr(args, name, stored[name])]
     if json.loads(stored["env_kwargs"]) != json.loads(args.env_kwargs):
         changed.append("env_kwargs")
@@ -28,16 +28,17 @@ def set_aside(path: Path, stem: str) -> Path:
     return path.replace(target)
 
 
-def return_to_beat(folder: Path, args: Any, step: int) -> float:
+def rank_to_beat(folder: Path, args: RunArgs, step: int) -> list[float]:
+    """As `Evaluation.rank`. An empty list is below any."""
     path = folder / "best.pt"
     if not path.exists():
-        return -math.inf
+        return []
     if step == 0:  # from an attempt that left no checkpoint
         set_aside(path, "best-before-restart")
-        return -math.inf
+        return []
     best = read_checkpoint(folder, best=True)
     changed = changed_measures(best["args"], args)
     if not changed:
-        return best["eval_return_mean"]
+        return best["rank"]
     print(f"best.pt was chosen under other {', '.join(changed)}: it is now {set_aside(path, 'best-before-resume')}")
-    return -math.inf
+    return []

@@ -1,14 +1,13 @@
 """Keeps a run's episodes.csv safe to open in a spreadsheet, and in step with its checkpoint."""
 
 import csv
-import io
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
-from mask_tools.runs.checkpoints import write_atomically
-from mask_tools.stepping.evaluation import NUMBER
+from mask_tools.evaluating.episodes import NUMBER
+from mask_tools.files import replacing
 
 
 def as_cell(value: Any) -> Any:
@@ -28,24 +27,19 @@ def rewind_episodes(path: Path, step: int, new_columns: list[str]) -> list[str]:
     old_columns = header if {"step", "length"} <= set(header) else []
     columns = list(dict.fromkeys(["step", "return", "length", *old_columns, *new_columns]))  # each once
 
-    def write(draft: Any) -> None:
-        """Row by row, since a long run has millions."""
-        text = io.TextIOWrapper(draft, "utf-8", **as_text)
-        writer = csv.DictWriter(text, columns)
-        writer.writeheader()
-        has_foreign_rows = False
-        with path.open(encoding="utf-8-sig", **as_text) as file:
-            for row in csv.DictReader(file):
+    has_foreign_rows = False
+    with replacing(path) as draft:
+        with path.open(encoding="utf-8-sig", **as_text) as old, draft.open("w", encoding="utf-8", **as_text) as new:
+            writer = csv.DictWriter(new, columns)
+            writer.writeheader()
+            for row in csv.DictReader(old):  # one by one, since a long run has millions
                 # DictReader gives a missing cell the value None, and surplus cells the key None.
                 whole = str(row.get("step")).isdecimal() and row.get("length") and None not in row
                 if not whole or step == 0:
                     has_foreign_rows = True
                 elif int(row["step"]) <= step:
                     writer.writerow(row)
-        text.detach()  # which flushes it, and leaves `draft` open
         if has_foreign_rows:
             copy = shutil.copy(path, path.with_name(f"episodes-{time.time_ns()}.csv"))
             print(f"{path} has rows that are unreadable or from another run: all of it is kept as {copy}")
-
-    write_atomically(path, write)
     return columns

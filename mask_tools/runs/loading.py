@@ -1,45 +1,115 @@
-"""Opens a stored run for a script's `load`."""
+"""Opens a stored run for a script's `load`, and gives its policy."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from mask_tools.errors import InputError
-from mask_tools.reading.observations import Observations
-from mask_tools.reading.places import source_keys
-from mask_tools.runs.checkpoints import read_checkpoint
-from mask_tools.runs.spaces import from_plain
+from mask_tools.evaluating.player import Player
+from mask_tools.evaluating.probes import require_same_actions
+from mask_tools.evaluating.ranges import RangeWatch
+from mask_tools.reading.arrays import as_array
+from mask_tools.reading.forms import FORMS, Bounded, Conditional
+from mask_tools.runs.args import RunArgs
+from mask_tools.runs.checkpoints import load_part, read_checkpoint
+from mask_tools.runs.spaces import from_plain, same_spaces
+from mask_tools.stepping.making import spaces_of
+
+Args = TypeVar("Args", bound=RunArgs)
 
 
-class Spaces(gym.Env):
-    """Stands in for an env where only its spaces are needed."""
+class SavedRun(Generic[Args]):
+    """What a script needs to build a stored run's agent again. `env` gives other spaces than the stored ones."""
 
-    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self.observation_space = observation_space
-        self.action_space = action_space
+    def __init__(self, args_class: type[Args], run_dir: str | Path, env: Any = None, best: bool = False) -> None:
+        self.env = env
+        self.checkpoint = read_checkpoint(run_dir, lazy=True, best=best, script=args_class.algorithm)
+        flags = self.checkpoint["args"]
+        self.args = args_class(**{name: flags[name] for name in flags if name in args_class.__dataclass_fields__})
+        if env is None and not all(self.checkpoint["spaces"]):
+            raise InputError(
+                f"the checkpoint in {run_dir} does not hold its env's spaces: give the env too (to mask_tools.export, "
+                "with --env-id)"
+            )
+        stored_spaces = map(from_plain, self.checkpoint["spaces"])
+        observation_space, self.action_space = stored_spaces if env is None else spaces_of(env)
+        self.form = FORMS[self.args.form](observation_space, self.action_space, self.checkpoint["source"], self.args)
+        self.obs_space = self.form.observations.space
+        self.nvec = self.form.nvec
+        self.num_players: int = self.checkpoint["num_players"]
+
+    def policy(self, agent: nn.Module) -> "Policy":
+        """Loads the weights into `agent`, and refuses one that acts differently with them than it did in training."""
+        load_part(agent, self.checkpoint["state"]["agent"], self.checkpoint)
+        if same_spaces(self.checkpoint["spaces"], self.form):
+            require_same_actions(agent, self.form, self.checkpoint["probes"])
+        return (BoundedPolicy if isinstance(self.form, Bounded) else Policy)(agent.eval(), self)
 
 
-def stored_spaces(run_dir: str | Path, best: bool = False) -> Any:
-    stored = read_checkpoint(run_dir, lazy=True, best=best).get("spaces")
-    if not stored or not all(stored):
-        raise InputError(
-            f"the checkpoint in {run_dir} does not hold its env's spaces, since it is older than format 3 or they are "
-            "of an unusual kind: give the env too (to mask_tools.export, with --env-id)"
-        )
-    observation_space, action_space = map(from_plain, stored)
-    return Spaces(observation_space, action_space)
+class Policy:
+    """`policy(obs, mask)` gives one action. It takes observations and masks as the env gives them.
+
+    It plays greedily or samples, as the run's evaluation chose, unless `deterministic` is given. In a game, `seat` is
+    the mover's place in `possible_agents`. For conditional masks, `mask` is the env's `conditional_action_mask`.
+    """
+
+    def __init__(self, agent: Any, saved: SavedRun) -> None:
+        self.agent = agent
+        self.args = saved.args
+        self.form = saved.form
+        self.observations = saved.form.observations  # turns an env's observation into the array that the agent takes
+        self.greedy: bool = saved.checkpoint["greedy"]
+        self.needs_seat: bool = saved.checkpoint["needs_seat"]
+        self.num_players = saved.num_players
+        self.game = saved.env
+        self.player = Player(agent, self.form, self.greedy)
+        self.watch = RangeWatch(agent)
+
+    def __call__(self, obs: Any, mask: Any, deterministic: bool | None = None, seat: int | None = None) -> Any:
+        if isinstance(self.form, Conditional) and callable(mask):
+            return self.act(obs, self.form.asker(mask), deterministic)
+        return self.act(obs, self.form.parse(mask), deterministic, seat)
+
+    def act(self, obs: Any, legal: Any, deterministic: bool | None, seat: int | None = None) -> Any:
+        self.player.greedy = self.greedy if deterministic is None else deterministic
+        with self.watch.attached():
+            given = legal if callable(legal) else self.batch(legal)
+            action = as_array(self.player(self.batch(self.observations(obs)), given, self.seat_number(obs, seat)))
+        known = legal.mask[0] if callable(legal) else legal
+        if not self.form.allows(known[None], action):
+            raise InputError("the network's outputs are NaN or infinite for this observation")
+        return self.form.to_env(action[0], known)
+
+    def probs(self, obs: Any, mask: Any, seat: int | None = None) -> np.ndarray:
+        """The probability of each action, laid out like a flat mask, if the script's Agent has a `probs`."""
+        inputs = self.batch(self.observations(obs)), self.batch(self.form.parse(mask)), self.seat_number(obs, seat)
+        return as_array(self.agent.probs(*inputs))[0]
+
+    def reset(self) -> None:
+        """Makes a recurrent policy forget. Call it between episodes."""
+        self.player.begin()
+
+    def batch(self, value: np.ndarray | int) -> Tensor:
+        return torch.as_tensor(np.asarray(value)[None], device=next(self.agent.parameters()).device)
+
+    def seat_number(self, obs: Any, seat: int | None) -> Tensor:
+        """As `Envs.seat` counts: from 1, with 0 for a seat that is not told."""
+        if seat is None and self.needs_seat:
+            mover = getattr(self.game, "agent_selection", None)  # it counts if this is the game that is being played
+            if mover is None or not np.array_equal(self.observations(self.game.observe(mover)), self.observations(obs)):
+                raise InputError(
+                    "in this game the seats have different goals, and the observation does not show which one moves: "
+                    "call policy(obs, mask, seat=env.possible_agents.index(env.agent_selection))"
+                )
+            seat = self.game.possible_agents.index(mover)
+        return self.batch(seat + 1 if seat is not None and 1 < self.num_players > seat else 0)
 
 
-def open_run(
-    args_class: Any, run_dir: str | Path, env: Any, best: bool, copy_class: Any = None
-) -> tuple[Any, Any, dict[str, Any]]:
-    """The run's flags, the reader of `env`'s observations as it was in training, and the agent's weights."""
-    checkpoint = read_checkpoint(run_dir, lazy=True, best=best, script=args_class.script.name)
-    flags = {name: value for name, value in checkpoint["args"].items() if name in args_class.__dataclass_fields__}
-    args = args_class(**flags)
-    if copy_class:
-        observations = copy_class.reader(env.observation_space, env.action_space, checkpoint["source"], args)
-    else:
-        observations = Observations(env.observation_space, checkpoint["source"], source_keys(env.action_space))
-    return args, observations, checkpoint["state"]["agent"]
+class BoundedPolicy(Policy):
+    """`policy(obs, low, high)` gives one action inside these bounds."""
+
+    def __call__(self, obs: Any, low: Any, high: Any, deterministic: bool | None = None) -> Any:  # type: ignore[override]
+        return self.act(obs, self.form.parse((low, high)), deterministic)

@@ -1,21 +1,58 @@
 """The replay buffer of the off-policy scripts."""
 
-import math
-import os
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from mask_tools.errors import InputError
-from mask_tools.runs.formats import pieces_from_version_1
-from mask_tools.stepping.all_copies import Envs
+from mask_tools.reading.arrays import as_array
+from mask_tools.runs.limits import require_memory
+from mask_tools.runs.run import Run
 
 LARGE = 1000  # bytes of an observation, from which on it is worth the time to store it only once
 
 
 class ReplayBuffer:
+    """Holds the last `size` transitions of a run in main memory. Each is an observation, the next one, and any more."""
+
+    def __init__(self, size: int, run: Run) -> None:
+        envs = run.envs
+        self.device = run.device
+        self.rng = envs.rng
+        most_added = max(run.args.total_timesteps, envs.global_step) + envs.num_envs * envs.num_players
+        capacity = min(size, most_added)
+        obs_bytes = envs.obs[0].nbytes
+        self.ring = LinkedRing(capacity) if obs_bytes >= LARGE else Ring(capacity)
+        if not run.args.eval_only:
+            total = capacity * (obs_bytes * (1 if obs_bytes >= LARGE else 2) + envs.mask[0].nbytes + 32)
+            require_memory(f"{capacity:,} transitions", total, "lower --buffer-size")
+            print(f"the replay buffer's {capacity:,} transitions take about {tqdm.format_sizeof(total)}B")
+
+    def __len__(self) -> int:
+        return min(self.ring.added, self.ring.capacity)
+
+    def add(self, *columns: Tensor, where: Tensor | None = None) -> None:
+        """Each column is (batch, ...). `where` says which of the batch to keep, as `Step.valid` does."""
+        arrays = [as_array(column) for column in columns]
+        if where is not None and not (kept := as_array(where)).all():
+            arrays = [array[kept] for array in arrays]
+        self.ring.add(*arrays)
+
+    def sample(self, batch_size: int) -> list[Tensor]:
+        columns = self.ring.take(self.rng.integers(len(self), size=batch_size))
+        return [torch.as_tensor(column, device=self.device) for column in columns]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.ring.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ring.load_state_dict(state)
+
+
+class Ring:
     """A ring of transitions, which are tuples of arrays. Each column keeps the dtype that it arrives in."""
 
     def __init__(self, capacity: int) -> None:
@@ -33,9 +70,6 @@ class ReplayBuffer:
             column[places] = new
         self.added += end - start
 
-    def sample(self, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        return self.take(rng.integers(min(self.added, self.capacity), size=batch_size))
-
     def take(self, places: np.ndarray) -> list[np.ndarray]:
         return [column.take(places, axis=0) for column in self.columns]
 
@@ -52,16 +86,16 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A smaller --buffer-size keeps the newest."""
-        pieces = state["pieces"] if "pieces" in state else pieces_from_version_1(state)
+        pieces = state["pieces"]
         while pieces:
             self.add(*[column.numpy()[-self.capacity :] for column in pieces.pop(0)])
 
 
-class LinkedReplayBuffer(ReplayBuffer):
+class LinkedRing(Ring):
     """For large observations. A transition begins with its observation and the next one, which is stored only once.
 
     Column 1 says how many rows further on the next observation stands in column 0. Until a row brings it, and for
-    good after an episode's end, it is kept in `loose`. Rows are matched by their bytes, so any order of copies and
+    good after an episode's end, it is kept in `loose`. Rows are matched by their bytes, so any order of envs and
     players will do. A link points to a newer row, which the ring overwrites later.
     """
 
@@ -113,7 +147,7 @@ class LinkedReplayBuffer(ReplayBuffer):
         return super().state_dict() | {"loose": loose}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "loose" not in state:  # up to format 2, which stored each observation twice
+        if "loose" not in state:  # they come from a plain ring
             super().load_state_dict(state)
             return
         while state["pieces"]:
@@ -123,18 +157,3 @@ class LinkedReplayBuffer(ReplayBuffer):
             for age in ages:
                 if age <= self.capacity:
                     self.keep_loose(self.added - age, content.numpy().tobytes())
-
-
-def make_replay_buffer(args: Any, envs: Envs) -> ReplayBuffer:
-    """One with no more rows than this run will fill, if the machine's memory can hold those."""
-    capacity = int(min(args.buffer_size, max(args.total_timesteps, envs.global_step) + envs.num_envs))
-    is_linked = envs.row.obs[0].nbytes >= LARGE
-    row_bytes = sum(field.nbytes for field in envs.row) / envs.num_envs  # a little high
-    if not is_linked:
-        row_bytes += envs.row.obs[0].nbytes
-    size = f"{capacity:,} transitions take about {tqdm.format_sizeof(capacity * row_bytes)}B"
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    if capacity * row_bytes > memory and not args.eval_only:
-        raise InputError(f"{size}, and this machine has {tqdm.format_sizeof(memory)}B: lower --buffer-size")
-    print(f"the replay buffer's {size}")
-    return LinkedReplayBuffer(capacity) if is_linked else ReplayBuffer(capacity)

@@ -1,172 +1,223 @@
 """Opens a run's folder and envs for a script's `train`, and keeps its logs and checkpoints."""
 
 import json
-import math
 import os
 import shlex
 import sys
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
 
 import torch
-from gymnasium import spaces
 
 from mask_tools.errors import Diverged, IllegalAction, InputError, WriteError
-from mask_tools.reading.arrays import finite_array
-from mask_tools.runs.best import return_to_beat
-from mask_tools.runs.checkpoints import load_state, write_atomically
-from mask_tools.runs.flags import Default, Script, check_args, env_flags, settings
-from mask_tools.runs.folder import new_folder, only_writer, starting_point
-from mask_tools.runs.formats import FORMAT_VERSION
+from mask_tools.evaluating.best_of import evaluate_best_of, require_same_problems
+from mask_tools.evaluating.evaluation import Evaluation, Evaluator
+from mask_tools.evaluating.probes import Probes, require_same_actions
+from mask_tools.files import replacing
+from mask_tools.runs.args import ItemArgs, RunArgs
+from mask_tools.runs.best import rank_to_beat
+from mask_tools.runs.checkpoints import Checkpoint, load_part, load_what_matches, write_checkpoint
+from mask_tools.runs.flags import env_flags, script_path, settings
+from mask_tools.runs.folder import checkpoint_to_resume, checkpoint_to_start_from, new_folder, only_writer
+from mask_tools.runs.limits import checked
 from mask_tools.runs.logs import Logs
 from mask_tools.runs.metrics import Metrics
+from mask_tools.runs.migrations import FORMAT_VERSION
 from mask_tools.runs.origin import record_origin
 from mask_tools.runs.signals import StopSignals
-from mask_tools.runs.spaces import as_plain
-from mask_tools.runs.tracking import start_wandb, upload
-from mask_tools.stepping.all_copies import Envs
-from mask_tools.stepping.one_copy import Copy
+from mask_tools.runs.spaces import same_spaces, stored_form
+from mask_tools.runs.tracking import Tracker
+from mask_tools.stepping.envs import Envs
+
+Args = TypeVar("Args", bound=RunArgs)
 
 
-class Run:
-    """Opens the envs and the folder for `train`, and keeps the checkpoint. Whatever needs closing goes on `stack`.
+class Run(Generic[Args]):
+    """A context manager for one run: `restore`, then `log` after each update while `should_train`, then `finish`.
 
-    A fault saves the run as it was at the last `log`. A script that also learns between log entries, from a replay
-    buffer, gives the step at which it starts to as `learning_starts`, and a fault then loses none of that.
+    However the block ends, the run is saved and its envs are closed. `args` holds the flags that count: on a resume,
+    those that shape the network are the stored ones.
+
+    An `ablation` may send actions that the mask forbids. With `needs_next_mask`, a time limit must show the mask of the
+    state that it cuts off.
     """
 
-    def __init__(self, args: Any, copy_class: type[Copy], stack: ExitStack, learning_starts: float = math.inf) -> None:
-        check_args(args)
-        self.script: Script = args.script
-        self.stack = stack
-        self.learning_starts = learning_starts
-        self.dir = Path(args.run_dir) if args.run_dir else new_folder(args)
-        if not args.eval_only:
-            stack.enter_context(only_writer(self.dir))
-        self.saved = starting_point(args, self.dir)
-        stored = vars(type(args)()) | self.saved["args"]  # a flag that it lacks had its default
-        network_flags = {name: stored[name] for name in self.script.network_flags}
-        self.args = replace(args, run_dir=str(self.dir), **network_flags)
-        if self.saved["global_step"]:
-            self.args.init_from = stored["init_from"]  # its first weights came from wherever they came from
-            not_given = [name for name, value in vars(self.args).items() if isinstance(value, Default)]
-            vars(self.args).update({name: float(stored[name]) for name in not_given})
-        self.step = self.saved["global_step"]  # at the last finished update
-        self.saved_step = self.step
-        self.evaluated_step = self.step
-        self.best_return = -math.inf
-        self.seconds = self.saved["seconds"]
-        self.parts: dict[str, Any] = {}  # what is saved, by name
-        self.training = not args.eval_only
-        self.wandb: Any = None
-
+    def __init__(self, args: Args, ablation: bool = False, needs_next_mask: bool = False) -> None:
+        self.args = args = checked(args)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # small networks run slower on more
         torch.backends.cudnn.deterministic = args.torch_deterministic
-        if args.eval_every and not args.eval_only:
-            self.eval_envs = Envs(replace(self.args, capture_video=False), copy_class, 0, stack)
-        self.envs = Envs(self.args, copy_class, self.step, stack)  # forks before CUDA is touched, as it must
-        if args.eval_every and not args.eval_only:
-            self.eval_envs.listener = self.envs.listener  # one count, and one warning
-        self.reported_before = 0 if args.eval_only else self.saved.get("illegal_actions_reported", 0)
+        with ExitStack() as stack:  # which closes what is open, should any of this fail
+            self.dir = self.open_folder(stack)
+            self.resumed = checkpoint_to_resume(args, self.dir)
+            self.source = self.resumed or checkpoint_to_start_from(args)
+            self.take_stored_flags()
+            self.step: int = self.resumed["global_step"] if self.resumed else 0  # at the last `log`
+            # Both fork before CUDA is touched, as they must.
+            self.eval_envs = Envs(args, 0, stack, ablation) if args.eval_every and not args.eval_only else None
+            self.envs = Envs(args, self.step, stack, ablation, needs_next_mask, records=not args.eval_only)
+            self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+            for envs in filter(None, [self.eval_envs, self.envs]):
+                envs.move_to(self.device)
+            if isinstance(args, ItemArgs) and args.eval_best_of:
+                require_same_problems(self.envs)
+            print(f"{args.env_id} at step {self.step}: {self.envs.form.describe()}")
+            self.signals = StopSignals(stack)
+            self.stack = stack.pop_all()
+        self.parts: dict[str, Any] = {}  # what is saved, by name
+        self.training = False
+        self.tracker: Tracker | None = None
+        self.evaluator = Evaluator(args)
+        self.probes = Probes()
+        self.first_step = self.saved_step = self.evaluated_step = self.step
+        earlier = self.resumed or {}
+        self.seconds: float = earlier.get("seconds", 0.0)
+        self.wandb_id: str | None = earlier.get("wandb_id")
+        self.reported_before: int = 0 if args.eval_only else earlier.get("illegal_actions_reported", 0)
         self.reported_at_log = 0
-        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-        print(f"{args.env_id} at step {self.step}: legal actions from {self.envs.source}")
-        if self.envs.actions and self.envs.actions.note:
-            print(self.envs.actions.note)
-        space = self.envs.obs_space
-        form = getattr(space, "shapes", space.shape or "one integer, for an embedding")
-        print(f"the network has {spaces.flatdim(space)} inputs: {form}")
-        self.spaces = [as_plain(self.envs.query("raw_space")[0]), as_plain(self.envs.action_space)]
-        self.signals = StopSignals(stack)
-        self.start_clocks()
+        # How `load` plays, until an evaluation has chosen. A game may hide information, which calls for mixing.
+        self.greedy: bool = earlier.get("greedy", self.envs.num_players == 1) and not args.eval_sample
+        self.needs_seat: bool = earlier.get("needs_seat", False)
 
-    @cached_property
-    def logs(self) -> Logs:
-        """Opened at the first use, so that a run which is refused leaves its folder as it was."""
-        return Logs(self.args, self.dir, self.step, self.stack)
+    def open_folder(self, stack: ExitStack) -> Path:
+        is_ours = not (self.args.run_dir and Path(self.args.run_dir).exists())
+        folder = Path(self.args.run_dir or new_folder(self.args))
+        self.args.run_dir = str(folder)
+        if not self.args.eval_only:
+            stack.enter_context(only_writer(folder, is_ours))
+        return folder
 
-    def start_clocks(self) -> None:
-        self.logged_at = time.monotonic()
-        self.save_at = time.monotonic() + self.args.checkpoint_seconds
+    def take_stored_flags(self) -> None:
+        if self.source:
+            stored = vars(type(self.args)()) | self.source["args"]  # a flag that it lacks had its default
+            kept = [*self.args.network_flags, *(["init_from"] if self.resumed else [])]
+            vars(self.args).update({name: stored[name] for name in kept if name in vars(self.args)})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.stack.__exit__(kind, error, trace)
 
     def restore(self, **parts: Any) -> None:
-        """Loads `parts` from the checkpoint if there is one. Only then, with all accepted, is the folder written to."""
+        """Names what is saved, and loads it if there is a checkpoint. Each part has a `state_dict`; one is `agent`.
+
+        Only then, with all accepted, is the folder written to.
+        """
         self.parts = parts
-        states = self.saved.pop("state")
+        self.agent = parts["agent"]
+        if self.resumed:
+            self.load(self.resumed)
+        elif self.source:
+            load_what_matches(self.agent, self.source)
+        stored_parts = self.resumed["state"] if self.resumed else ["agent"]
         for name, part in parts.items():
-            if states and isinstance(part, type(parts["agent"])):  # one that was not stored starts as the agent
-                states.setdefault(name, states["agent"])
-        for name, state in states.items():
-            if name not in parts:
+            if self.source and name not in stored_parts and isinstance(part, type(self.agent)):
+                part.load_state_dict(self.agent.state_dict())  # such as a target network
+        self.resumed = self.source = None  # which frees their tensors
+        if not self.args.eval_only:
+            self.start_training()
+        self.stack.push(self.on_exit)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        for name, state in checkpoint["state"].items():
+            if name not in self.parts:
                 raise InputError(f"the checkpoint was trained on other spaces or by an edited script: it has a {name}")
             if name == "agent" or not self.args.eval_only:
-                load_state(parts[name], state)
-        if self.training:
-            self.best_return = return_to_beat(self.dir, self.args, self.step)
-            if self.args.track:  # first, so that a failed login leaves the folder free
-                self.wandb = start_wandb(self.args, self.dir, self.saved["wandb_id"], self.stack)
-                self.saved["wandb_id"] = self.wandb.id
-            with suppress(FileNotFoundError):
-                (self.dir / "result.json").replace(self.dir / "result-before-resume.json")
-            record_origin(self.dir, self.script.path, sys.argv, step=self.step, flags=settings(self.args))
-            self.logs.flags(self.args, self.step)
-        self.stack.push(self.on_exit)
-        self.start_clocks()
+                load_part(self.parts[name], state, checkpoint)
+        if same_spaces(checkpoint["spaces"], self.envs.form):
+            require_same_actions(self.agent, self.envs.form, checkpoint["probes"])
+
+    def start_training(self) -> None:
+        self.best_rank = rank_to_beat(self.dir, self.args, self.step)
+        if self.args.track:  # first, so that a failed login leaves the folder free
+            self.tracker = Tracker(self.args, self.dir, self.wandb_id)
+            self.stack.push(self.tracker.close)
+            self.wandb_id = self.tracker.run.id
+        with suppress(FileNotFoundError):
+            (self.dir / "result.json").replace(self.dir / "result-before-resume.json")
+        record_origin(self.dir, script_path(self.args), sys.argv, step=self.step, flags=settings(self.args))
+        self.logs = Logs(self.args, self.dir, self.step, self.tracker, self.stack)
+        self.probes.add(self.envs)
+        if self.eval_envs:
+            self.evaluator.take_snapshot(self.agent, self.eval_envs)
+        self.training = True
+        self.logged_at = time.monotonic()
+        self.save_at = time.monotonic() + self.args.checkpoint_seconds
 
     def should_train(self) -> bool:
         return self.training and not self.signals.signum and self.envs.global_step < self.args.total_timesteps
 
     def log(self, metrics: Metrics) -> None:
+        """Logs `metrics` and the episodes that have ended. Also evaluates and saves, when either is due."""
+        self.require_finite_weights()
+        self.write_progress(metrics)
+        self.probes.add(self.envs)
+        every = self.args.eval_every
+        if self.eval_envs and self.step // every > self.evaluated_step // every and not self.signals.signum:
+            self.log_evaluation(self.evaluate(self.eval_envs, during_training=True))
+        if time.monotonic() >= self.save_at:
+            self.save()
+
+    def write_progress(self, metrics: Metrics) -> None:
         self.step = self.envs.global_step
         self.seconds += time.monotonic() - self.logged_at
         self.logged_at = time.monotonic()
-        reported = self.envs.listener.count
-        self.logs.scalars(metrics | {"masks/illegal_actions_reported": reported - self.reported_at_log}, self.step)
-        self.reported_at_log = reported
-        self.logs.progress(self.envs.episodes, self.step, self.step / self.seconds)
+        metrics = metrics | {"masks/illegal_actions_reported": self.reported() - self.reported_at_log}
+        self.reported_at_log = self.reported()
+        self.logs.progress(metrics, self.envs.episodes, self.step, self.step / max(self.seconds, 1e-9))
         self.envs.episodes = []
 
-    def evaluation_is_due(self) -> bool:
-        every = self.args.eval_every
-        passed_a_multiple = every > 0 and self.step // every > self.evaluated_step // every
-        return passed_a_multiple and not self.signals.signum
+    def reported(self) -> int:
+        """The illegal actions that envs have reported since this start."""
+        return self.envs.reported + (self.eval_envs.reported if self.eval_envs else 0)
 
-    def log_evaluation(self, evaluation: dict[str, Any]) -> None:
+    def evaluate(self, envs: Envs, during_training: bool = False) -> Evaluation:
+        evaluation = self.evaluator(self.agent, envs, during_training)
+        if self.args.eval_episodes:
+            self.greedy, self.needs_seat = evaluation.greedy, evaluation.needs_seat
+        return evaluation
+
+    def log_evaluation(self, evaluation: Evaluation) -> None:
         """Also keeps the best policy so far as best.pt, if --eval-every is given."""
-        score = evaluation["eval_return_mean"]
-        tags = {key.replace("eval_", "eval/"): value for key, value in evaluation.items()}
-        self.logs.scalars(tags | {"eval/episodic_return": score}, self.step)
-        if self.args.eval_every and self.args.save_model and score >= self.best_return:  # of equals, the later
-            self.best_return = score
-            write_atomically(self.dir / "best.pt", partial(torch.save, self.checkpoint(["agent"]) | evaluation))
+        tags = {key.replace("eval_", "eval/"): value for key, value in evaluation.scores.items()}
+        self.logs.scalars(tags | {"eval/episodic_return": evaluation.scores["eval_return_mean"]}, self.step)
+        if self.args.eval_every and self.args.save_model and evaluation.rank >= self.best_rank:  # of equals, the later
+            self.best_rank = evaluation.rank
+            best = self.checkpoint(["agent"]) | evaluation.scores | {"rank": evaluation.rank}
+            write_checkpoint(self.dir / "best.pt", best)
         self.evaluated_step = self.step
         self.logged_at = time.monotonic()  # evaluating is no training time
 
-    def checkpoint(self, parts: Iterable[str]) -> dict[str, Any]:
-        for weight in self.parts["agent"].parameters():
-            finite_array(weight)  # a diverged network must not replace the last good one
+    def require_finite_weights(self) -> None:
+        if not torch.stack([weight.sum() for weight in self.agent.parameters()]).isfinite().all():
+            raise Diverged("the network has diverged to NaN or infinity: lower --learning-rate")
+
+    def checkpoint(self, parts: Iterable[str]) -> Checkpoint:
+        self.require_finite_weights()  # a diverged network must not replace the last good one
         return {
             "format_version": FORMAT_VERSION,
-            "script": self.script.name,
+            "script": self.args.algorithm,
             "args": settings(self.args),
-            "network_flags": list(self.script.network_flags),
-            "source": self.envs.source,
-            "spaces": self.spaces,
+            "network_flags": list(self.args.network_flags),
+            "source": self.envs.form.source,
+            "spaces": stored_form(self.envs.form),
+            "num_players": self.envs.num_players,
+            "greedy": self.greedy,
+            "needs_seat": self.needs_seat,
+            "probes": self.probes.answered_by(self.agent, self.envs.form),
             "global_step": self.step,
             "seconds": self.seconds,
-            "wandb_id": self.saved["wandb_id"],
-            "illegal_actions_reported": self.reported_before + self.envs.listener.count,
+            "wandb_id": self.wandb_id,
+            "illegal_actions_reported": self.reported_before + self.reported(),
             "state": {name: self.parts[name].state_dict() for name in parts},
         }
-
-    def checkpoint_is_due(self) -> bool:
-        return time.monotonic() >= self.save_at
 
     def save(self) -> None:
         if not self.args.save_model:
@@ -174,32 +225,55 @@ class Run:
         if self.signals.signum:
             self.signals.timer.cancel()  # a large checkpoint may take longer
         began = time.monotonic()
-        write_atomically(self.dir / "checkpoint.pt", partial(torch.save, self.checkpoint(self.parts)))
+        self.logs.writer.flush()  # so that the charts reach as far as the checkpoint
+        write_checkpoint(self.dir / "checkpoint.pt", self.checkpoint(self.parts))
         self.saved_step = self.step
         took = time.monotonic() - began
         self.save_at = time.monotonic() + max(self.args.checkpoint_seconds, 10 * took)  # so most time goes to training
 
-    def end_training(self) -> None:
-        if self.training:
+    def finish(self) -> dict[str, Any]:
+        """Saves, evaluates through `agent.act` on new envs, and returns what result.json holds."""
+        trained = self.training
+        if trained:
             self.save()
             self.logs.bar.close()
-            self.envs.odd_rewards.examine()
-            self.envs.odd_observations.examine()
         self.training = False
         self.signals.timer.interval = 0  # with no update left to wait for, a signal now interrupts at once
         if self.signals.signum:
             raise KeyboardInterrupt
 
-    def on_exit(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
-        """However the run ends, saves the last finished update and says how to go on."""
+        saved_style = self.greedy, self.needs_seat
+        evaluation = self.evaluate(self.envs)
+        if trained and saved_style != (self.greedy, self.needs_seat):
+            self.save()
+        result = {"global_step": self.step, "sps": self.step / self.seconds if self.step else 0.0} | evaluation.scores
+        if isinstance(self.args, ItemArgs) and self.args.eval_best_of:
+            result |= evaluate_best_of(self.agent, self.evaluator.arena(self.envs), self.args.eval_best_of)
+        else:
+            with suppress(OSError):  # those were another evaluation's. A folder that is read-only is reported below
+                (self.dir / "best_episodes.json").unlink()
+        result |= {"illegal_actions_reported": self.reported_before + self.reported(), "run_dir": str(self.dir)}
+        for key, value in result.items():
+            print(f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}")
+        with replacing(self.dir / ("result.json" if trained else "eval.json")) as draft:
+            draft.write_text(json.dumps(result, indent=2), "utf-8")
+        self.envs.close()  # which finishes the last video
+        if trained and self.args.eval_episodes:
+            self.log_evaluation(evaluation)
+        if self.tracker:
+            self.logs.writer.flush()
+            self.tracker.upload(self.checkpoint(["agent"]) if self.args.save_model else None)
+        return result
+
+    def on_exit(self, _kind: object, error: BaseException | None, _trace: TracebackType | None) -> None:
+        """However the run ends, saves what it has learned and says how to go on."""
         self.signals.timer.cancel()
         if error and self.training and not isinstance(error, Diverged | WriteError):
-            if self.envs.global_step > self.learning_starts:
-                self.log({})
-            if self.step > self.saved_step or isinstance(error, IllegalAction):
-                with suppress(Diverged):
-                    self.save()
-        command = shlex.join(["python", self.script.path, "--resume", "--run-dir", str(self.dir)])
+            self.require_finite_weights()  # if they are not, that is the cause
+            if self.step > self.first_step or isinstance(error, IllegalAction):
+                self.write_progress({})
+                self.save()
+        command = shlex.join(["python", script_path(self.args), "--resume", "--run-dir", str(self.dir)])
         advice = f"stopped at step {self.saved_step}; go on with: {command} {env_flags(vars(self.args))}"
         if not (self.dir / "checkpoint.pt").exists():
             advice = "stopped with no model saved"
@@ -207,32 +281,5 @@ class Run:
             with suppress(OSError):  # after SIGHUP there is no terminal
                 print(f"{error or ''}\n{advice}".strip())
             raise SystemExit(128 + self.signals.signum)
-        if error:
+        if error and not self.args.eval_only:
             error.add_note(advice)
-
-    def finish(self, evaluation: dict[str, Any]) -> dict[str, Any]:
-        sps = self.step / self.seconds if self.step else 0.0
-        result = {"global_step": self.step, "sps": sps, **evaluation}
-        reported = self.reported_before + self.envs.listener.count
-        result |= {"illegal_actions_reported": reported, "run_dir": str(self.dir)}
-        path = self.dir / ("eval.json" if self.args.eval_only else "result.json")
-        write_atomically(path, lambda file: file.write(json.dumps(result, indent=2).encode()))
-        self.envs.close()  # which finishes the last video
-        if self.args.eval_episodes and not self.args.eval_only:
-            self.log_evaluation(evaluation)
-        if self.args.track and not self.args.eval_only:
-            upload(self.wandb, self.dir, self.checkpoint(["agent"]) if self.args.save_model else None)
-        for key, value in result.items():
-            print(f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}")
-        if reported:
-            print(f"warning: the env reported {reported} illegal actions that {self.envs.source} had allowed")
-        return result
-
-    def goes_on(self) -> bool:
-        """`should_train` with the saving built in, for loops that were written against release 0.1."""
-        if not self.should_train():
-            self.end_training()
-            return False
-        if self.checkpoint_is_due():
-            self.save()
-        return True

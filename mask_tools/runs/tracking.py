@@ -1,45 +1,57 @@
 """Logs a run to Weights & Biases, for --track."""
 
 import os
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import torch
 
 from mask_tools.errors import InputError
+from mask_tools.runs.args import RunArgs
+from mask_tools.runs.checkpoints import Checkpoint
 from mask_tools.runs.flags import settings
 
 
-def start_wandb(args: Any, folder: Path, resumed_id: str | None, stack: ExitStack) -> Any:
-    identity: Any = {"id": resumed_id, "resume": "allow"} if resumed_id else {"name": folder.name}
-    try:
+class Tracker:
+    """Numbers go to wandb directly. Its copy of TensorBoard's files lags, and a kill would leave a gap."""
+
+    def __init__(self, args: RunArgs, folder: Path, resumed_id: str | None) -> None:
+        self.folder = folder
+        identity: dict[str, Any] = {"id": resumed_id, "resume": "allow"} if resumed_id else {"name": folder.name}
+        try:
+            import wandb
+
+            project = args.wandb_project_name
+            self.run = wandb.init(args.wandb_entity, project, config=settings(args), save_code=True, **identity)
+        except Exception as error:
+            raise InputError(f"--track failed: {error}. Install wandb and log in, or set WANDB_MODE=offline") from error
+        self.run.define_metric("*", step_metric="global_step")
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        with suppress(ConnectionError):  # a signal to all processes has ended wandb's own, and the run must still save
+            self.run.log(numbers | {"global_step": step})
+
+    def upload(self, model: Checkpoint | None) -> None:
+        """Sends TensorBoard's files, the videos, and an artifact that `load` can open as a run's folder."""
         import wandb
-        from wandb.integration import tensorboard
 
-        run = wandb.init(args.wandb_entity, args.wandb_project_name, config=settings(args), save_code=True, **identity)
-    except Exception as error:
-        raise InputError(f"--track failed: {error}. Install wandb and log in, or set WANDB_MODE=offline") from error
-    tensorboard.patch(root_logdir=str(folder.resolve()))  # sync_tensorboard=True waits 10 s to guess the folder
-    stack.callback(tensorboard.unpatch)
+        for events in self.folder.glob("events.out.tfevents.*"):
+            self.run.save(events, base_path=self.folder, policy="end")
+        for video in sorted(self.folder.glob("videos/*.mp4"), key=os.path.getmtime):
+            self.run.log({"videos": wandb.Video(str(video), format="mp4")})
+        if model:
+            artifact = wandb.Artifact(f"model-{self.run.id}", type="model")
+            with artifact.new_file("checkpoint.pt", "wb") as file:
+                torch.save(model, file)
+            if (self.folder / "best.pt").exists():
+                artifact.add_file(str(self.folder / "best.pt"))
+            self.run.log_artifact(artifact)
 
-    @stack.push
-    def finish(_type: Any, error: BaseException | None, _traceback: Any) -> None:
-        run.finish(exit_code=int(isinstance(error, Exception)))  # a signal is no crash
-
-    return run
-
-
-def upload(run: Any, folder: Path, model: dict[str, Any] | None) -> None:
-    """Sends the videos, and an artifact that `load` can open as a run's folder."""
-    import wandb
-
-    for video in sorted(folder.glob("videos/*.mp4"), key=os.path.getmtime):
-        run.log({"videos": wandb.Video(str(video), format="mp4")})
-    if model:
-        artifact = wandb.Artifact(f"model-{run.id}", type="model")
-        with artifact.new_file("checkpoint.pt", "wb") as file:
-            torch.save(model, file)
-        if (folder / "best.pt").exists():
-            artifact.add_file(str(folder / "best.pt"))
-        run.log_artifact(artifact)
+    def close(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        if error is None:
+            self.run.finish()
+            return
+        with suppress(Exception):  # wandb's own process may be gone, which must not hide why the run stopped
+            self.run.finish(exit_code=error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)

@@ -1,1 +1,1 @@
-"""Making an env, and stepping its copies."""
+"""Makes envs, steps them together, and gives their transitions."""

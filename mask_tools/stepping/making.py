@@ -1,6 +1,6 @@
 """Makes and wraps the env that the flags name."""
 
-import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -10,9 +10,11 @@ import sys
 import time
 import traceback
 import warnings
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import gymnasium.utils.save_video
 import numpy as np
 import pettingzoo
 import torch
@@ -23,9 +25,24 @@ from mask_tools.errors import DOCTOR, InputError
 def find_in_module(path: str) -> Any:
     """What `module:Name` names, or None. The current folder is searched first."""
     module, _, name = path.replace(".py:", ":").rpartition(":")
+    if not module:
+        return None
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    return getattr(importlib.import_module(module), name, None) if module else None
+    refuse_hidden(module)
+    return getattr(importlib.import_module(module), name, None)
+
+
+def refuse_hidden(module: str) -> None:
+    """A file of the user's own must not lose to an installed package of the same name, such as our `envs`."""
+    own = Path(*module.split(".")).absolute().with_suffix(".py")
+    top = module.partition(".")[0]
+    spec = importlib.util.find_spec(top) if own.is_file() else None
+    if spec and spec.origin and Path(spec.origin).resolve().parent not in (Path.cwd().resolve(), Path(top).resolve()):
+        raise InputError(
+            f"{own} is hidden by {spec.origin}, which has the same name. Rename yours, or if it is in a folder, give "
+            "that an __init__.py and run a copy of the script from beside it"
+        )
 
 
 def make_env(env_id: str, kwargs: dict[str, Any], **offered: int) -> Any:
@@ -43,7 +60,8 @@ def make_env(env_id: str, kwargs: dict[str, Any], **offered: int) -> Any:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"cannot make --env-id {env_id}: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
         package = sys.modules.get(re.split("[.:]", env_id)[0])
-        if package and isinstance(error, ImportError | gym.error.UnregisteredEnv):
+        is_not_there = isinstance(error, ModuleNotFoundError) and env_id.startswith(error.name or "?")
+        if package and (is_not_there or isinstance(error, gym.error.UnregisteredEnv)):
             message += (
                 f"\nIt was looked up in {package}, which hides any other module of that name. If that is not the one "
                 "you mean, give your folder an __init__.py and run from beside it, or rename one of the two."
@@ -77,10 +95,20 @@ def wrap(env: Any, wrapper: str) -> Any:
 
 def record_videos(env: gym.Env, args: Any) -> gym.Env:
     name = f"{'eval' if args.eval_only else 'train'}-{time.time():.0f}"
-    # With --eval-only, episode 0 is only the reset that finds the mask or bounds.
-    trigger = (lambda episode: episode == 1) if args.eval_only else None
+    # In training, episode 0 is only the reset that finds the mask or bounds.
+    cubes = gym.utils.save_video.capped_cubic_video_schedule
+    trigger = (lambda episode: episode == 0) if args.eval_only else (lambda episode: episode > 0 and cubes(episode - 1))
     with warnings.catch_warnings(action="ignore"):  # of overwriting, which the name rules out
         return gym.wrappers.RecordVideo(env, f"{args.run_dir}/videos", trigger, name_prefix=name)
+
+
+def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    """The observation and action spaces of one env or one player, whatever the kind of `env`."""
+    if callable(env.action_space):  # as in PettingZoo
+        return env.observation_space(env.possible_agents[0]), env.action_space(env.possible_agents[0])
+    if hasattr(env, "single_action_space"):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
 
 
 def seed_globals(seed: int) -> None:

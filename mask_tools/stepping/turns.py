@@ -1,18 +1,16 @@
 """Steps a turn-based PettingZoo game, one player at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import pettingzoo
 
-from mask_tools.errors import DOCTOR, InputError
-from mask_tools.reading.actions import Actions
+from mask_tools.errors import InputError
 from mask_tools.reading.arrays import as_reward
-from mask_tools.reading.masks import find_mask, read_mask
-from mask_tools.stepping.batched_turns import BatchedTurns
-from mask_tools.stepping.one_copy import Copy
-from mask_tools.stepping.rows import Complaint, Report, TurnRow
+from mask_tools.runs.args import RunArgs
+from mask_tools.stepping.stepper import Ending, Report, Stepper
 
 
 class Turns(gym.Env):
@@ -66,60 +64,40 @@ class Turns(gym.Env):
         self.game.close()
 
 
-class TurnCopy(Copy):
-    """A game, or a Gymnasium env as a game for one."""
+class Game(Stepper):
+    """Takes the last turns of finished players at once, so that a report always asks for a move."""
 
-    batched_class = BatchedTurns
-
-    @staticmethod
-    def as_gymnasium(env: Any) -> gym.Env:
-        if isinstance(env, pettingzoo.ParallelEnv):
-            raise InputError(
-                f"{env} has PettingZoo's Parallel API, where all move at once: it needs an adapter.\n{DOCTOR}"
-            )
-        if not isinstance(env, pettingzoo.AECEnv | gym.Env):
-            raise InputError(f"--env-id must give a PettingZoo AEC env or a Gymnasium env, not {env}.\n{DOCTOR}")
-        return env if isinstance(env, gym.Env) else Turns(env)
-
-    def find_source(self, obs: Any) -> str:
-        self.turns = self.env.unwrapped
-        self.turn_based = isinstance(self.turns, Turns)
-        self.num_players = len(self.turns.seats) if self.turn_based else 1
-        if self.turn_based:
-            self.steps_to_watch = 0
-        self.actions = Actions(self.action_space, self.args.mask_indices)
-        return find_mask(self.env, obs, self.info, self.actions.mask, self.args.mask_source)
+    def __init__(self, env: gym.Env, make: Callable[..., Any], args: RunArgs) -> None:
+        super().__init__(env, make, args)
+        self.num_players = len(self.env.unwrapped.seats)
+        self.steps_to_watch = 0
+        if args.end_on_empty_mask:
+            raise InputError("--end-on-empty-mask cannot end a game, since the others would lose their last rewards")
 
     def begin(self, seed: int | None) -> Report:
         obs = self.reset(seed)
+        self.obs, self.legal = self.form.read(self.env, obs, self.info)
         self.totals = [0.0] * self.num_players
-        return self.report(obs, 0.0, False, False)
+        self.length = 0
+        return Report(self.obs, self.legal, player=self.env.unwrapped.player)
 
     def advance(self, action: np.ndarray) -> Report:
-        if self.over:
-            return self.begin(None)
-        sent = self.actions.to_env(action)
-        obs, reward, terminated, truncated = self.step(sent)
-        heard: tuple[Complaint, ...] = ()
-        if not self.done:  # a finished player's last turn is no decision
-            self.length += 1
-            heard = self.listen(self.turns.movers_info if self.turn_based else self.info, sent, self.mask)
-        report = self.report(obs, as_reward(reward), terminated, truncated)
-        return report._replace(complaints=heard) if heard else report
-
-    def report(self, obs: Any, reward: float, terminated: bool, truncated: bool) -> Report:
-        player = self.turns.player if self.turn_based else 0
-        self.totals[player] += reward
-        if not terminated:  # nothing is learned from a terminal observation or mask, so anything goes there
-            self.obs = self.observations.convert(obs)
-            self.mask = read_mask(self.source, self.env, obs, self.info, self.actions)
-            # An empty mask cannot end a game of several players: the others would never get their last rewards.
-            may_end = self.args.end_on_empty_mask and not self.turn_based and self.length > 0
-            terminated = may_end and not self.mask.any()
-        cut = self.length >= self.max_steps
-        self.done = bool(terminated or truncated or cut)
-        self.over: bool = (self.turns.over or cut) if self.turn_based else self.done
-        row = TurnRow._make([player, self.obs, self.mask, reward, bool(terminated), self.done])
-        if not self.over:
-            return Report(row, [])
-        return Report(row, [self.episode(self.totals[0], self.length, self.info) | {"by seat": self.totals}])
+        turns = self.env.unwrapped
+        obs, reward, terminated, truncated = self.step(self.form.to_env(action, self.legal))
+        reported = self.listen(turns.movers_info, action, self.legal)
+        self.length += 1
+        endings = []
+        while True:
+            reward = as_reward(reward)
+            self.totals[turns.player] += reward
+            if not terminated:  # nothing is learned from a terminal observation or mask, so anything goes there
+                self.obs, self.legal = self.form.read(self.env, obs, self.info)
+            if terminated or truncated:
+                endings.append(Ending(turns.player, self.obs, self.legal, reward, bool(terminated)))
+            if turns.over or not (terminated or truncated):
+                break
+            obs, reward, terminated, truncated = self.step(None)
+        if not turns.over and self.length < self.max_steps:
+            return Report(self.obs, self.legal, reward, turns.player, False, endings, (), reported)
+        episode = self.episode(self.totals, self.length, not turns.over, self.info)
+        return self.begin(None)._replace(endings=endings, episodes=[episode], reported=reported)

@@ -1,4 +1,4 @@
-"""Runs an env copy in a process of its own, for --async-envs."""
+"""Runs an env in a process of its own, for --async-envs."""
 
 import multiprocessing
 import os
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from mask_tools.errors import InputError
-from mask_tools.stepping.one_copy import Copy
+from mask_tools.stepping.stepper import Stepper
 
 STOP_SIGNALS = [signum for signum in signal.Signals if signum.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 GRACE_SECONDS = 10  # for the current update after a signal, and again for the workers to close
@@ -40,8 +40,8 @@ def sendable(error: Exception) -> Exception:
     return error
 
 
-def work(pipe: Any, make: Callable[[], Copy]) -> None:
-    """A worker's life: it calls its copy's methods as it is asked to, and sends back each result or exception."""
+def work(pipe: Any, make: Callable[[], Stepper]) -> None:
+    """A worker's life: it calls its stepper's methods as it is asked to, and sends back each result or exception."""
     # A signal to the whole process group must leave the main process time to save. SIG_IGN would do that too,
     # but any simulator that the env starts would inherit it.
     for signum in STOP_SIGNALS:
@@ -50,21 +50,21 @@ def work(pipe: Any, make: Callable[[], Copy]) -> None:
         os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
         os.register_at_fork(after_in_child=pipe.close)
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    copy = None
+    stepper = None
     for method, values in iter(pipe.recv, "close"):
         try:
-            copy = copy or make()
-            pipe.send(getattr(copy, method)(*values))
+            stepper = stepper or make()
+            pipe.send(getattr(stepper, method)(*values))
         except Exception as error:
             pipe.send(sendable(error))
-    if copy:
-        copy.close()
+    if stepper:
+        stepper.close()
 
 
 class Worker:
-    """A copy in a process of its own, for --async-envs."""
+    """A stepper in a process of its own, for --async-envs."""
 
-    def __init__(self, make: Callable[[], Copy]) -> None:
+    def __init__(self, make: Callable[[], Stepper]) -> None:
         self.pipe, other_end = multiprocessing.Pipe()
         self.process = multiprocessing.Process(target=work, args=(other_end, make))
         self.process.start()

@@ -1,0 +1,1 @@
+"""What stands between an env and a network: input layers, and the scaling of observations and rewards."""

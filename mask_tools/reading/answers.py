@@ -1,0 +1,35 @@
+"""Collects conditional masks for a batch of envs, one part of the action after another."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mask_tools.reading.actions import Actions
+from mask_tools.reading.arrays import as_array
+
+Ask = Callable[[list], list[np.ndarray]]  # from each env's prefix to its answer. A prefix of None asks nothing
+
+
+class Answers:
+    """Fills in `mask`, (num_envs, sum(nvec)). With no `ask`, that is a flat mask and is whole already."""
+
+    def __init__(self, actions: Actions, mask: np.ndarray, ask: Ask | None = None) -> None:
+        self.actions = actions
+        self.mask = mask
+        self.ask = ask
+        self.known = [0] * len(mask)  # how much of each env's mask its answers have filled
+
+    def __call__(self, prefix: Tensor) -> Tensor:
+        """The mask (num_envs, nvec[k]) of part k, where `prefix` (num_envs, k) holds the parts chosen so far."""
+        k = prefix.shape[1]
+        start = self.actions.offsets[k]
+        if k == 0:
+            self.known = [0] * len(self.mask)
+        if self.ask and start in self.known:  # an answer may cover several parts, and its env is then not asked again
+            prefixes = [chosen if known == start else None for chosen, known in zip(as_array(prefix), self.known)]
+            for i, answer in enumerate(self.ask(prefixes)):
+                self.mask[i, start : start + len(answer)] = answer
+                self.known[i] += len(answer)
+        return torch.as_tensor(self.mask[:, start : start + self.actions.nvec[k]], device=prefix.device)

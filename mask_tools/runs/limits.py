@@ -1,0 +1,96 @@
+"""Refuses flags that make no sense, and runs that would not fit in memory, before they cost any time."""
+
+import json
+import math
+import os
+import sys
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+from gymnasium import spaces
+from tqdm import tqdm
+
+from mask_tools.errors import InputError
+from mask_tools.reading.forms import Form
+from mask_tools.runs.args import RunArgs
+from mask_tools.runs.flags import as_flag
+
+Args = TypeVar("Args", bound=RunArgs)
+
+MOST_WEIGHTS = 100_000_000  # of one network
+# The values that a flag may take, in any script that has a flag of that name.
+RANGES = {
+    (0, 1): "gamma gae_lambda tau start_e end_e",
+    (0, math.inf): """seed checkpoint_seconds eval_episodes eval_every eval_best_of learning_rate learning_starts
+        clip_coef ent_coef mask_ent_coef vf_coef learn_mask_coef kl_coef barrier_coef saturation_coef max_grad_norm
+        target_kl exploration_fraction exploration_noise""",
+    (1, math.inf): """total_timesteps eval_max_steps num_steps num_minibatches update_epochs buffer_size
+        target_network_frequency train_frequency policy_frequency reference_every""",
+    (0, 100): "sight",
+    (1, 8192): "hidden_sizes lstm_size",
+    (1, 65_536): "num_envs batch_size",
+}
+RANGE_OF = {name: limits for limits, names in RANGES.items() for name in names.split()}
+
+
+def checked(args: Args) -> Args:
+    """A copy of `args`, in which a whole number such as 1e6 is an int."""
+    args = replace(args)
+    for field in fields(args):
+        flag, value = as_flag(field.name), getattr(args, field.name)
+        if isinstance(value, np.generic):
+            raise InputError(f"{flag} is a NumPy scalar, which a checkpoint cannot hold: pass value.item()")
+        if field.type is int and isinstance(value, float):
+            if not value.is_integer():
+                raise InputError(f"{flag} must be a whole number such as 1000 or 1e9, not {value}")
+            setattr(args, field.name, int(value))
+        if field.name in RANGE_OF and value is not None:
+            low, high = RANGE_OF[field.name]
+            if np.size(value) == 0 or not all(low <= number <= high for number in np.ravel(value)):
+                raise InputError(f"{flag} must be from {low} to {high}, not {value}")
+    if (args.resume or args.eval_only) and not args.run_dir:
+        raise InputError("--resume and --eval-only need --run-dir")
+    if args.eval_every and not args.eval_episodes:
+        raise InputError("--eval-every needs --eval-episodes above 0")
+    if args.async_envs and args.num_envs > 1024:
+        raise InputError(f"--async-envs starts a process for each env, and at most 1024, not {args.num_envs}")
+    if args.capture_video and not find_spec("moviepy"):
+        raise InputError("--capture-video needs moviepy: pip install moviepy")
+    try:
+        json.loads(args.env_kwargs).keys()
+    except (ValueError, AttributeError):
+        raise InputError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {args.env_kwargs}""") from None
+    return args
+
+
+def require_memory(what: str, size: float, remedy: str) -> None:
+    """`size` is in bytes. The memory is the machine's, or the process's own limit if that is lower."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+    memory = memory if cap == resource.RLIM_INFINITY else min(memory, cap)
+    if size > memory:
+        needed, there = tqdm.format_sizeof(size), tqdm.format_sizeof(memory)
+        raise InputError(f"{what} would take about {needed}B of memory, and there are {there}B: {remedy}")
+
+
+def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal: np.ndarray) -> None:
+    """Of a plain network, and of a rollout whose steps are like `obs` and `legal`, in a script that has these."""
+    shares_weights = args.form in ("items", "team")  # so the size of the observation costs none
+    inputs, outputs = 1 if shares_weights else spaces.flatdim(form.observations.space), form.outputs
+    weights = sum(a * b for a, b in pairwise([inputs, *getattr(args, "hidden_sizes", ()), outputs]))
+    if weights > MOST_WEIGHTS:
+        raise InputError(
+            f"a network from {inputs:,} inputs to {outputs:,} outputs would have {weights:,} weights, and the limit is "
+            f"{MOST_WEIGHTS:,}: lower --hidden-sizes, or make the observation or the action space smaller"
+        )
+    # Each is held for this state and the next, step by step and stacked, and then as floats for the networks.
+    step_bytes = 4 * (obs.nbytes + legal.nbytes) + 8 * obs.size + 16 * len(form.nvec) * max(form.nvec, default=0)
+    steps = 1 if args.eval_only else getattr(args, "num_steps", 1)
+    require_memory("a rollout", steps * (num_envs * step_bytes + 2000), "lower --num-envs or --num-steps")

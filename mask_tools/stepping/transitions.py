@@ -1,0 +1,107 @@
+"""The transitions that scripts learn from, and how the turns of a game are paired into them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mask_tools.stepping.stepper import Report
+
+
+class Step(NamedTuple):
+    """A transition for each env. Every field is (num_envs, ...), and after `stack` (num_steps, num_envs, ...).
+
+    In a game there is a place for each player of each env, so (num_envs * num_players, ...). A player's transition
+    leads from its move to its own next turn, with all that it earned in between, and comes with the step that ends it.
+    """
+
+    obs: Tensor
+    mask: Tensor  # that the action was taken under
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor  # where the action led, even if the env has since been reset. It means nothing if `terminated`
+    next_mask: Tensor
+    terminated: Tensor  # nothing more can be earned
+    done: Tensor  # the episode has terminated, or a time limit has cut it
+    valid: Tensor  # False where no transition ended: at a batched env's reset, or for a player who still waits
+    seat: Tensor  # `Envs.seat`, when the action was taken
+    logprob: Tensor  # whatever was given to `Envs.step` with the action
+
+    @property
+    def bounds(self) -> Tensor:
+        """For continuous actions, bounds (..., 2, action_size) stand in the mask's place."""
+        return self.mask
+
+    @property
+    def next_bounds(self) -> Tensor:
+        return self.next_mask
+
+    @staticmethod
+    def stack(steps: Sequence["Step"]) -> "Step":
+        return Step._make(torch.stack(field) for field in zip(*steps))
+
+
+class Decisions(NamedTuple):
+    """The part of a transition that is known when the action is taken."""
+
+    obs: Any
+    mask: Any
+    action: Any
+    seat: Any
+    logprob: Any
+
+
+class Outcomes(NamedTuple):
+    """The rest of it."""
+
+    reward: np.ndarray
+    next_obs: np.ndarray
+    next_mask: np.ndarray
+    terminated: np.ndarray
+    done: np.ndarray
+    valid: np.ndarray
+
+
+def outcomes_of(report: Report, valid: np.ndarray, num_players: int) -> Outcomes:
+    """With `num_players` places for each env. All have the mover's state, but for those whose episode has ended."""
+    fields = report.reward.astype(np.float32), report.obs, report.legal
+    if report.endings or num_players > 1:
+        fields = tuple(field.repeat(num_players, 0) for field in fields)  # type: ignore[assignment]
+    reward, next_obs, next_mask = fields
+    terminated, done = np.zeros((2, len(reward)), bool)
+    for ending in report.endings:
+        place = ending.env * num_players + ending.player
+        reward[place], next_obs[place], next_mask[place] = ending.reward, ending.obs, ending.legal
+        terminated[place], done[place] = ending.terminated, True
+    return Outcomes(reward, next_obs, next_mask, terminated, done, valid)
+
+
+class Waiting:
+    """Each player's last move in each game, until its next turn or the game's end."""
+
+    def __init__(self, num_envs: int, num_players: int) -> None:
+        self.num_players = num_players
+        self.firsts = np.arange(num_envs) * num_players  # the place of each env's first player
+        self.is_waiting = np.zeros(num_envs * num_players, bool)
+        self.kept: list[np.ndarray] = []
+
+    def pair(self, before: Report, decisions: Decisions, after: Report) -> tuple[Decisions, Outcomes]:
+        """Keeps the `decisions` that were taken at `before`, and gives the transitions that `after` completes."""
+        movers = self.firsts + before.player
+        self.kept = self.kept or [field.repeat(self.num_players, 0) for field in decisions]
+        self.kept = [field.copy() for field in self.kept]  # earlier transitions hold the old arrays
+        for kept, field in zip(self.kept, decisions):
+            kept[movers] = field
+        self.is_waiting[movers] = ~before.idle
+
+        outcomes = outcomes_of(after, self.is_waiting, self.num_players)
+        completed = outcomes.done.copy()
+        completed[self.firsts + after.player] |= ~after.idle
+        valid = completed & self.is_waiting
+        self.is_waiting = self.is_waiting & ~completed
+        outcomes = outcomes._replace(
+            reward=np.where(valid, outcomes.reward, 0), done=outcomes.done & valid, valid=valid
+        )
+        return Decisions(*self.kept), outcomes
