@@ -173,7 +173,8 @@ def train(args: Args) -> dict:
             if args.anneal_lr:
                 optimizer.param_groups[0]["lr"] = (1 - envs.global_step / args.total_timesteps) * args.learning_rate
 
-            played, metrics = [], {}
+            played = []
+            metrics: dict = {}
             log_at = min(envs.global_step + LOG_STEPS, args.total_timesteps)
             while envs.global_step < log_at:
                 first_step = envs.global_step

@@ -38,7 +38,7 @@ class ObsNorm(nn.Module):
         self.low = nn.Buffer(torch.full(shape, math.inf, dtype=torch.float64))
         self.high = nn.Buffer(torch.full(shape, -math.inf, dtype=torch.float64))
         self.limit = nn.Buffer(torch.tensor(math.inf))
-        self.varied = nn.Buffer(torch.zeros(0, dtype=torch.int64), persistent=False)  # it grows, so it is extra state
+        self.varied: Tensor = nn.Buffer(torch.zeros(0).long(), persistent=False)  # it grows, so it is extra state
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.discrete:

@@ -93,7 +93,7 @@ class Masked(Form):
         return self.actions.checked_mask(raw)
 
     def has_choice(self, legal: np.ndarray) -> np.ndarray:
-        return legal.any(-1) if len(self.nvec) == 1 else self.actions.any_legal(legal).all(-1)
+        return np.logical_and.reduce(self.actions.any_legal(legal), -1)
 
     def allows(self, legal: np.ndarray, actions: np.ndarray) -> bool:
         return bool(legal[np.arange(len(legal))[:, None], actions + self.actions.offsets].all())

@@ -34,8 +34,8 @@ class SavedRun(Generic[Args]):
                 f"the checkpoint in {run_dir} does not hold its env's spaces: give the env too (to mask_tools.export, "
                 "with --env-id)"
             )
-        stored_spaces = map(from_plain, self.checkpoint["spaces"])
-        observation_space, self.action_space = stored_spaces if env is None else spaces_of(env)
+        observation_space, action_space = map(from_plain, self.checkpoint["spaces"]) if env is None else spaces_of(env)
+        self.action_space: Any = action_space
         self.form = FORMS[self.args.form](observation_space, self.action_space, self.checkpoint["source"], self.args)
         self.obs_space = self.form.observations.space
         self.nvec = self.form.nvec

@@ -65,7 +65,7 @@ def migrate_part(part: Any, state: State, checkpoint: dict[str, Any]) -> State:
 def network(agent: nn.Module, state: State, flags: dict[str, Any]) -> State:
     """Layers have other numbers now, but come in the same order. A part that the old agent lacked stays as it is."""
     own = agent.state_dict()
-    new = {}
+    new: State = {}
     for child in dict.fromkeys(key.partition(".")[0] for key in [*own, *state]):
         old = {key: value for key, value in state.items() if key.partition(".")[0] == child}
         names = [key for key in own if key.partition(".")[0] == child]

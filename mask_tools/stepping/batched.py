@@ -173,7 +173,7 @@ class Batched(Stepper):
 
     def listen_to_each(self, actions: np.ndarray) -> int:
         reported = np.zeros(self.batch_size, bool)
-        for info in (self.info, self.info.get("final_info")):
+        for info in (self.info, self.info.get("final_info", {})):
             keys = complaints(info) if isinstance(info, dict) else []
             for env in np.flatnonzero(~self.idle).tolist() if keys else []:
                 own = {key: part_of(info[key], env) for key in keys}

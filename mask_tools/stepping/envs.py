@@ -41,6 +41,10 @@ class Envs:
     learns to play where its caller gives no seat. Without a game it is always 0.
     """
 
+    obs: Tensor  # (num_envs, *obs_space.shape)
+    mask: Tensor  # (num_envs, sum(nvec)), True where legal
+    seat: Tensor  # (num_envs,)
+
     def __init__(
         self,
         args: RunArgs,
@@ -156,7 +160,7 @@ class Envs:
         if self.batched and after.idle.all():  # so that no rollout holds only resets
             after = self.joined(self.map("advance", [actions]))
         self.show(after)
-        return Step(taken.obs, taken.mask, taken.action, *map(self.tensor, outcomes), taken.seat, taken.logprob)
+        return Step(*taken, *map(self.tensor, outcomes))
 
     def joined(self, reports: list[Report]) -> Report:
         """The reports of single envs as that of one batched env."""

@@ -20,14 +20,14 @@ class Step(NamedTuple):
     obs: Tensor
     mask: Tensor  # that the action was taken under
     action: Tensor
+    seat: Tensor  # `Envs.seat`, when the action was taken
+    logprob: Tensor  # as given to `Envs.step` with the action. If none was, it means nothing
     reward: Tensor
     next_obs: Tensor  # where the action led, even if the env has since been reset. It means nothing if `terminated`
     next_mask: Tensor
     terminated: Tensor  # nothing more can be earned
     done: Tensor  # the episode has terminated, or a time limit has cut it
     valid: Tensor  # False where no transition ended: at a batched env's reset, or for a player who still waits
-    seat: Tensor  # `Envs.seat`, when the action was taken
-    logprob: Tensor  # whatever was given to `Envs.step` with the action
 
     @property
     def bounds(self) -> Tensor:

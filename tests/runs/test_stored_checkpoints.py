@@ -6,6 +6,7 @@ remake a released format's. A new format's are written by `PYTHONPATH=.:tests py
 
 import contextlib
 import json
+import re
 import shutil
 import tempfile
 
@@ -72,7 +73,8 @@ def learned(part):
         return [max((part["squares"] / part["rows"]) ** 0.5, peak / 10)]
     if "blocks" in part:
         return [part["scale"]]
-    return [value for name, value in part.items() if name.endswith(("weight", "bias", ".mean", ".std", "_ih", "_hh"))]
+    names = [name for name in part if re.search(r"weight|bias|blocks|\.mean|\.std", name) and "seat" not in name]
+    return [part[name] for name in sorted(names, key=lambda name: name.partition(".")[0])]
 
 
 def test_the_current_format_has_a_checkpoint_of_every_case():
@@ -93,8 +95,9 @@ def test_a_stored_run_acts_as_it_did_opens_whole_and_goes_on(stored, tmp_path):
     assert after.keys() >= before.keys() and after["format_version"] == FORMAT_VERSION
     np.testing.assert_allclose(actions(script, keywords, run_dir, deterministic=True), expected, atol=1e-5)
     for name, part in before["state"].items():
-        old = learned({key.replace("_l0", ""): value for key, value in part.items()})
-        torch.testing.assert_close(learned(after["state"][name])[: len(old)], old, rtol=0, atol=0)
+        old = learned(part)
+        new = learned(after["state"][name])[: len(old)]  # the replay buffer of DQN has gained a column
+        torch.testing.assert_close(new, old, rtol=0, atol=0)
     assert script.train(run_dir, env=keywords, resume=True, total_timesteps=128)["global_step"] >= 128
 
 
