@@ -23,11 +23,17 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, args: RunArgs) -> None:
+    def __init__(self, args: RunArgs, extremes: list[float]) -> None:
         self.args = args
+        self.extremes = extremes  # the lowest and the highest return of training, once it has any
         self.arenas: dict[Envs, Arena] = {}
         self.teams: list[list[int]] = []
         self.snapshot: Any = None  # in a game, the agent at the last evaluation
+
+    def note(self, episodes: list[Episode]) -> None:
+        """Takes in episodes of training."""
+        if returns := [*self.extremes, *(episode["return"] for episode in episodes)]:
+            self.extremes = [min(returns), max(returns)]
 
     def take_snapshot(self, agent: Any, envs: Envs) -> None:
         if envs.num_players > 1:
@@ -70,10 +76,13 @@ class Evaluator:
         return Evaluation(scores, rank_of(played[greedy]), greedy, needs_seat=False)
 
     def better_style(self, played: dict[bool, list[Episode]]) -> bool:
-        """Of equals, greedy play."""
-        if self.args.eval_sample and False in played:
-            return False
-        return max(played, key=lambda greedy: rank_of(played[greedy]))
+        """Greedy, unless sampling leads by more than three lucky episodes explain: it may have missed a rare loss."""
+        if False not in played or self.args.eval_sample:
+            return False not in played
+        returns = [*self.extremes, *(episode["return"] for episodes in played.values() for episode in episodes)]
+        luck = 3 * (max(returns) - min(returns)) / max(len(played[True]), 100)
+        all_ended, mean = rank_of(played[True])
+        return [all_ended, mean + luck] >= rank_of(played[False])
 
     def in_a_game(self, agent: Any, arena: Arena) -> Evaluation:
         """The scores are against random play."""

@@ -71,10 +71,10 @@ class Run(Generic[Args]):
         self.parts: dict[str, Any] = {}  # what is saved, by name
         self.training = False
         self.tracker: Tracker | None = None
-        self.evaluator = Evaluator(args)
         self.probes = Probes()
         self.first_step = self.saved_step = self.evaluated_step = self.step
         earlier = self.resumed or {}
+        self.evaluator = Evaluator(args, earlier.get("extreme_returns", []))
         self.seconds: float = earlier.get("seconds", 0.0)
         self.wandb_id: str | None = earlier.get("wandb_id")
         self.reported_before: int = 0 if args.eval_only else earlier.get("illegal_actions_reported", 0)
@@ -172,6 +172,7 @@ class Run(Generic[Args]):
         metrics = metrics | {"masks/illegal_actions_reported": self.reported() - self.reported_at_log}
         self.reported_at_log = self.reported()
         self.logs.progress(metrics, self.envs.episodes, self.step, self.step / max(self.seconds, 1e-9))
+        self.evaluator.note(self.envs.episodes)
         self.envs.episodes = []
 
     def reported(self) -> int:
@@ -211,6 +212,7 @@ class Run(Generic[Args]):
             "num_players": self.envs.num_players,
             "greedy": self.greedy,
             "needs_seat": self.needs_seat,
+            "extreme_returns": self.evaluator.extremes,
             "probes": self.probes.answered_by(self.agent, self.envs.form),
             "global_step": self.step,
             "seconds": self.seconds,
