@@ -45,14 +45,15 @@ def check_options(source: str, form: str, forms: tuple[str, ...]) -> None:
 
 def choices(space: Any) -> list[range]:
     """The values that each component of the action can take."""
+    if isinstance(space, spaces.Discrete):
+        return [range(space.start, space.start + space.n)]
     if isinstance(space, spaces.Tuple | spaces.Dict):
         parts = space.values() if isinstance(space, spaces.Dict) else space
         return [values for part in parts for values in choices(part)]
     if isinstance(space, spaces.MultiBinary):
         return [range(2)] * spaces.flatdim(space)
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        return [range(start, start + size) for start, size in zip(np.ravel(space.start), np.ravel(sizes))]
+    if isinstance(space, spaces.MultiDiscrete):
+        return [range(start, start + size) for start, size in zip(space.start.flat, space.nvec.flat)]
     raise TypeError(f"a mask needs Discrete, MultiDiscrete or MultiBinary actions, not {space}")
 
 
@@ -60,7 +61,7 @@ def as_array(raw: Any) -> np.ndarray:
     """Numbers from an array, a tensor or any collection. Lists of unequal lengths are joined."""
     if hasattr(raw, "cpu"):
         raw = raw.cpu()
-    elif isinstance(raw, Iterable) and not hasattr(raw, "shape") and not isinstance(raw, str | Mapping):
+    elif not hasattr(raw, "shape") and isinstance(raw, Iterable) and not isinstance(raw, str | Mapping):
         raw = [part if np.isscalar(part) else as_array(part) for part in raw]
         if len({np.shape(part) for part in raw}) > 1:
             raw = np.concatenate(raw, axis=None)

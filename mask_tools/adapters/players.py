@@ -63,8 +63,8 @@ class Seat:
 
     def legal_values(self, mask: np.ndarray) -> list[list[int]]:
         """For each component."""
-        parts = np.split(mask, np.cumsum([len(values) for values in self.components]))
-        legal = [(values.start + np.flatnonzero(part)).tolist() for values, part in zip(self.components, parts)]
+        flags = iter(mask.tolist())
+        legal = [[value for value in values if next(flags)] for values in self.components]
         if not all(legal):
             raise PlayError(f"{self.agent} is to move, but its mask is empty, as a whole or for one component")
         return legal
