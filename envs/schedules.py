@@ -6,6 +6,7 @@ The run needs --eval-best-of. This writes schedule.csv and schedule.png into its
 """
 
 import csv
+import hashlib
 import json
 import sys
 from itertools import pairwise
@@ -82,6 +83,9 @@ def replay(run_dir: Path, problem: int) -> tuple[Instance, list[Operation]]:
         raise ValueError(f"{path} is of {stored['env_id']}, which is no job shop")
     if problem not in range(len(stored["episodes"])):
         raise ValueError(f"--problem must be from 0 to {len(stored['episodes']) - 1}")
+    for file, digest in stored.get("sha256", {}).items():
+        if hashlib.sha256(Path(file).read_bytes()).hexdigest() != digest:
+            raise ValueError(STALE.format(path))
     episode = stored["episodes"][problem]
     shop = JobShop(**{"num_envs": stored["num_envs"]} | stored["env_kwargs"])
     obs, _ = shop.reset(seed=episode["seed"])

@@ -157,3 +157,20 @@ class Diarist:
     def __call__(self, obs, mask):
         self.seen.append(obs["observation"].tolist())
         return mask.argmax()
+
+
+class Pennies(Bluff):
+    """Both choose a side unseen, and the first wins if they agree. Only half and half cannot be beaten."""
+
+    def move(self, action):
+        if self.agent_selection == "second":
+            reward = 1 if action == self.side else -1
+            self.rewards = {"first": reward, "second": -reward}
+            self.terminations = dict.fromkeys(self.agents, True)
+        self.side = action
+        self.agent_selection = "second"
+
+
+class Listed(Duel):
+    def valid_action_mask(self):
+        return [0, 2]

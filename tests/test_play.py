@@ -132,6 +132,21 @@ def test_the_manuals_matches_run(typed, tmp_path, monkeypatch):
         assert len(results.games) == (0 if "human" in args.players else 2)
 
 
+def test_a_saved_run_mixes_where_its_evaluation_chose_to_unless_it_is_told_to_be_greedy(tmp_path):
+    flags = {"env_id": "play_toys:Pennies", "env_kwargs": "{}", "mask_source": "none"}
+    SELFPLAY.train(tmp_path, total_timesteps=200, eval_episodes=50, **flags)
+    args = Args(players=(f"{SELFPLAY.name}:{tmp_path}", ZERO), games=100, **flags)
+    assert [0.25 < seat.rate("win") < 0.75 for seat in main(args).by_seat().values()] == [True, True]
+    assert {seat.rate("win") for seat in main(replace(args, greedy=True)).by_seat().values()} <= {0, 1}
+
+
+def test_a_run_that_was_trained_on_lists_of_actions_is_given_them(tmp_path):
+    flags = {"env_id": "play_toys:Listed", "env_kwargs": "{}"}
+    SELFPLAY.train(tmp_path, mask_indices=True, **flags)
+    results = main(Args(players=(f"{SELFPLAY.name}:{tmp_path}", "random"), games=20, **flags))
+    assert set("".join(game.moves for game in results.games)) == set("[0, 2]")
+
+
 def test_a_game_that_would_give_wrong_returns_is_refused():
     with pytest.raises(PlayError, match="last reward would be lost"):
         match(Plot([(0, (1, 0))], vanish=True), ["random", "random"])

@@ -10,17 +10,19 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from pettingzoo import AECEnv
 
 from mask_tools.adapters.bases import Info
 from mask_tools.adapters.mask_in_info import MaskError, MaskReader, choices, convert
 from mask_tools.errors import InputError
+from mask_tools.runs import loading
 
 Policy = Callable[..., Any]
 
@@ -78,11 +80,6 @@ class Seat:
         return self.as_action([values[rng.integers(len(values))] for values in self.legal_values(mask)])
 
 
-def variables_of(policy: Any) -> Mapping[str, Any]:
-    """`load` gives a function or an object. Both call their generator `rng`, and their reader of masks `actions`."""
-    return inspect.getclosurevars(policy).nonlocals if inspect.isfunction(policy) else getattr(policy, "__dict__", {})
-
-
 def find_policy(name: str, seat: Seat) -> Policy:
     if name == "random":
         return seat.random_action
@@ -119,7 +116,8 @@ class Player:
             self.parameters = inspect.signature(self.policy).parameters
         except Exception as error:
             raise PlayError(f"cannot make the player {self.name}: {type(error).__name__}: {error}") from error
-        self.takes_lists = getattr(variables_of(self.policy).get("actions"), "mask_indices", False)
+        self.is_saved_run = isinstance(self.policy, loading.Policy)
+        self.takes_lists = isinstance(self.policy, loading.Policy) and self.policy.args.mask_indices
         self.sample = sample
 
     def reset(self, rng: np.random.Generator) -> None:
@@ -129,15 +127,24 @@ class Player:
         if self.sample is not None:
             offered["deterministic"] = not self.sample
         self.keywords = {name: value for name, value in offered.items() if name in self.parameters}
-        own_rng = variables_of(self.policy).get("rng")
-        if isinstance(own_rng, np.random.Generator):  # since `load` takes no seed
-            own_rng.bit_generator.state = rng.spawn(1)[0].bit_generator.state
+        if self.is_saved_run:
+            self.torch_state = torch.Generator().manual_seed(int(rng.spawn(1)[0].integers(2**31))).get_state()
+
+    def choose(self, obs: Any, mask: Any) -> Any:
+        if not self.is_saved_run:
+            return self.policy(obs, mask, **self.keywords)
+        # It samples from torch's global generator, but must follow the game's seed and leave the learner's draws alone.
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self.torch_state)
+            action = self.policy(obs, mask, **self.keywords)
+            self.torch_state = torch.get_rng_state()
+        return action
 
     def move(self, obs: Any, info: Info) -> Any:
         mask = self.seat.read_mask(obs, info)
         legal = self.seat.legal_values(mask)
         lists = legal[0] if isinstance(self.seat.action_space, gym.spaces.Discrete) else legal
-        action = self.policy(obs, lists if self.takes_lists else mask, **self.keywords)
+        action = self.choose(obs, lists if self.takes_lists else mask)
         values = np.ravel(action).tolist()
         # Many games would count an illegal move as a loss, and so hide a broken player behind a fine score.
         if len(values) != len(legal) or any(value not in allowed for value, allowed in zip(values, legal)):

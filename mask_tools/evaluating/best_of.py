@@ -1,6 +1,8 @@
 """Plays each evaluation problem many times, and keeps the best episode."""
 
+import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +87,10 @@ def evaluate_best_of(agent: Any, arena: Arena, attempts: int) -> Scores:
                 actions = episode["actions"][:, 0] + envs.action_space.start
                 seed = envs.seeds[0 if envs.batched else env]
                 kept.append({"seed": seed, "copy": env, "return": episode["return"], "actions": actions.tolist()})
-    made_by = {"env_id": args.env_id, "env_kwargs": json.loads(args.env_kwargs), "num_envs": envs.num_envs}
+    kwargs = json.loads(args.env_kwargs)
+    files = [value for value in kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
+    hashes = {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files}  # to notice a later edit
+    made_by = {"env_id": args.env_id, "env_kwargs": kwargs, "sha256": hashes, "num_envs": envs.num_envs}
     with replacing(Path(args.run_dir or "", "best_episodes.json")) as draft:
         draft.write_text(json.dumps(made_by | {"episodes": kept}), "utf-8")
     return summarise(best, args.log_info, "eval_best_of")

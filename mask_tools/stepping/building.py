@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium as gym
 import pettingzoo
 
-from mask_tools.adapters.open_spiel import refuse_shimmy
 from mask_tools.errors import InputError
 from mask_tools.reading.actions import require_few_enough
 from mask_tools.reading.forms import FORMS
@@ -29,7 +28,6 @@ def build(args: RunArgs, seed: int, records: bool, seed_keyword: bool = False) -
     if seed_keyword:
         kwargs["seed"] = seed
     env = make_env(args.env_id, kwargs, num_envs=args.num_envs, seed=seed)
-    refuse_shimmy(env)
     for wrapper in args.env_wrapper:
         env = wrap(env, wrapper)
     if isinstance(env, gym.vector.VectorEnv):

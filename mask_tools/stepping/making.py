@@ -19,6 +19,7 @@ import numpy as np
 import pettingzoo
 import torch
 
+from mask_tools.adapters.open_spiel import refuse_shimmy
 from mask_tools.errors import DOCTOR, InputError
 
 
@@ -52,10 +53,11 @@ def make_env(env_id: str, kwargs: dict[str, Any], **offered: int) -> Any:
         factory = find_in_module(env_id)
         if factory:
             keywords = wanted_by(factory, offered) | kwargs
-            return factory(**keywords)
-        if name.startswith("classic/") or name in pettingzoo.aec_registry:
-            return pettingzoo.make("aec", name, **kwargs)
-        return gym.make(name, **kwargs)
+            env = factory(**keywords)
+        elif name.startswith("classic/") or name in pettingzoo.aec_registry:
+            env = pettingzoo.make("aec", name, **kwargs)
+        else:
+            env = gym.make(name, **kwargs)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"cannot make --env-id {env_id}: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
@@ -69,6 +71,8 @@ def make_env(env_id: str, kwargs: dict[str, Any], **offered: int) -> Any:
         if isinstance(error, TypeError):
             message += "\nGive the env its arguments with --env-kwargs, as a JSON object."
         raise InputError(f"{message}\n{DOCTOR}") from error
+    refuse_shimmy(env)
+    return env
 
 
 def wanted_by(factory: Any, offered: dict[str, int]) -> dict[str, int]:

@@ -4,12 +4,10 @@ import io
 from collections import Counter
 
 import numpy as np
-import pyspiel
 import pytest
 from pettingzoo.test import api_test
 
-from mask_tools import OpenSpiel
-from mask_tools.adapters.open_spiel import refuse_shimmy
+from mask_tools import OpenSpiel, make_env
 from mask_tools.errors import InputError
 from mask_tools.play import Args, main, match
 
@@ -112,10 +110,9 @@ def test_a_game_that_cannot_be_played_is_refused(name, cause):
 
 
 def test_shimmys_wrapper_is_refused():
-    shimmy = pytest.importorskip("shimmy")
+    pytest.importorskip("shimmy")
     with pytest.raises(InputError, match=r"mask_tools\.OpenSpiel"):
-        refuse_shimmy(shimmy.OpenSpielCompatibilityV0(pyspiel.load_game("tic_tac_toe")))
-    refuse_shimmy(OpenSpiel("tic_tac_toe"))
+        make_env("shimmy:OpenSpielCompatibilityV0", {"game_name": "tic_tac_toe"})
 
 
 def test_a_person_sees_the_games_own_board_and_move_names(monkeypatch, capsys):

@@ -13,6 +13,7 @@ from envs.cards import CardsAEC
 from mask_tools.adapters.mask_in_info import GameMaskInInfo
 from mask_tools.adapters.players import PlayError
 from mask_tools.adapters.versus import Versus
+from mask_tools.errors import InputError
 
 ONE_PLAYER = [PPO_MASK, PPO_FULL, DQN, LSTM]
 ALTERNATE = [(0, (0, 0)), (1, (0, 0)), (0, (0, 0)), (1, (1, -1))]
@@ -125,9 +126,10 @@ def test_a_time_limit_stays_a_truncation_and_shows_the_learners_own_view(where, 
         env.step(0)
 
 
-@each([PPO_MASK, DQN])
-def test_scripts_train_through_a_truncation_that_has_no_mask(script, tmp_path):
-    assert train(script, tmp_path, {}, env_id="play_toys:cut_short")["eval_return_mean"] == 2
+def test_ppo_trains_through_a_truncation_that_has_no_mask_and_dqn_which_needs_one_stops(tmp_path):
+    assert train(PPO_MASK, tmp_path / "ppo", {}, env_id="play_toys:cut_short")["eval_return_mean"] == 2
+    with pytest.raises(InputError, match="a time limit cut the episode"):
+        train(DQN, tmp_path / "dqn", {}, env_id="play_toys:cut_short")
 
 
 def test_seats_are_drawn_evenly_and_apart_from_the_deal():

@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 
 import numpy as np
@@ -143,3 +144,24 @@ def test_weights_from_random_shops_schedule_a_file_of_another_size(tmp_path, cap
     with open(tmp_path / "run/schedule.csv") as file:
         assert [row["machine"] for row in csv.DictReader(file)] == list("1232131")
     assert (tmp_path / "run/schedule.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("has_hash", [True, False])
+def test_a_schedule_is_refused_once_its_file_has_changed(has_hash, tmp_path):
+    shop, run = tmp_path / "shop", tmp_path / "run"
+    shop.write_text(STANDARD)
+    PER_ACTION.train(run, "envs.job_shop:JobShop", {"file": str(shop)})
+    PER_ACTION.train(run, "envs.job_shop:JobShop", {"file": str(shop)}, eval_only=True, eval_best_of=16)
+    edits = ["2 2\n0 3 1 2\n1 2 0 2\n"]
+    if has_hash:
+        edits.append(STANDARD.replace("1 2 0 2", "1 2 0 1"))  # which leaves the actions legal and the return the same
+    else:
+        stored = json.loads((run / "best_episodes.json").read_text())
+        (run / "best_episodes.json").write_text(json.dumps({key: stored[key] for key in stored if key != "sha256"}))
+    for text in edits:
+        shop.write_text(text)
+        with pytest.raises(SystemExit, match="made for another instance"):
+            schedules.main(run)
+    assert not (run / "schedule.csv").exists()
+    shop.write_text(STANDARD)
+    assert checked_makespan(*schedules.replay(run, 0)) == 8
