@@ -66,7 +66,7 @@ class Args:
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
     target_kl: float | None = None  # end an update's epochs early above this approximate KL
-    norm_reward: bool = True  # divide rewards by the RMS of the discounted return over the last 20 rollouts
+    norm_reward: bool = True  # divide rewards by the RMS of those in the last 20 rollouts
     allow_illegal: bool = False  # go on when the env reports an illegal action
     one_player: bool = False  # accept an env that has a current_player, and take every reward as one player's
     env_kwargs: str = "{}"  # keywords for the env, as JSON: '{"size": 8}'
@@ -293,8 +293,7 @@ def train(args: Args) -> dict[str, Any]:
     rewards = torch.zeros(shape, device=device)
     dones = torch.zeros(shape, device=device)  # 1 where the step ended its episode
     advantages = torch.zeros(shape, device=device)
-    discounted = np.zeros(args.num_envs)  # each env's discounted return so far
-    recent_discounted: deque[np.ndarray] = deque(maxlen=20 * args.num_steps)  # a window, so a glitch is forgotten
+    recent_rewards: deque[np.ndarray] = deque(maxlen=20 * args.num_steps)  # a window, so a glitch is forgotten
 
     global_step = 0
     start_time = time.time()
@@ -319,8 +318,7 @@ def train(args: Args) -> dict[str, Any]:
             next_obs, reward, terminations, truncations, infos = envs.step(action)
             rewards[step] = torch.tensor(reward)
             dones[step] = torch.tensor(terminations | truncations)
-            recent_discounted.append(args.gamma * discounted + reward)
-            discounted = np.where(terminations | truncations, 0.0, recent_discounted[-1])
+            recent_rewards.append(reward)
 
             # A time limit is not an ending: the last state's value stands in for what was cut off.
             for i in np.flatnonzero(truncations & ~terminations):
@@ -343,7 +341,7 @@ def train(args: Args) -> dict[str, Any]:
         # Advantages
         if args.norm_reward:  # and never clipped, which would underweight a rare one
             rewards /= (
-                joint_mean(torch.tensor(np.square(recent_discounted), device=device)).sqrt() + 1e-8
+                joint_mean(torch.tensor(np.square(recent_rewards), device=device)).sqrt() + 1e-8
             )  # RANKS: one scale
         rewards += args.gamma * final_values
         values = b_values.view(shape)

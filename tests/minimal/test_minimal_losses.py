@@ -80,10 +80,9 @@ def paying_6_then_8(script):
 
 
 @each(*PPO)
-def test_ppo_divides_rewards_by_the_rms_of_the_discounted_return(script):
-    """With gamma 0.5, the discounted returns are 6 and 3 + 8."""
-    first = updates(script, paying_6_then_8(script), only=["rewards"], gamma=0.5, total_timesteps=32)[0]
-    rms = math.sqrt((6**2 + 11**2) / 2)
+def test_ppo_divides_rewards_by_their_rms(script):
+    first = updates(script, paying_6_then_8(script), only=["rewards"], total_timesteps=32)[0]
+    rms = math.sqrt((6**2 + 8**2) / 2)
     assert first.rewards[:, 0].tolist() == pytest.approx([6 / rms, 8 / rms] * 4)
 
 

@@ -108,7 +108,7 @@ def test_ppo_learns_only_from_decisions_and_each_return_stops_with_its_episode(s
     first = updates(script, env_id, num_envs=1, total_timesteps=8, gamma=0.5, gae_lambda=1.0)[0]
     assert first.b_obs[:, 0].tolist() == [0, 1] * 4
     rest = 0 if terminates else first.agent.get_value(torch.tensor([2.0, 0.0])).item()
-    rms = math.sqrt((1**2 + 2.5**2) / 2)  # it scales the rewards, and not the value of the rest
+    rms = math.sqrt((1**2 + 2**2) / 2)  # it scales the rewards, and not the value of the rest
     expected = [(1 + 0.5 * 2) / rms + 0.25 * rest, 2 / rms + 0.5 * rest]
     assert first.b_returns.tolist() == pytest.approx(expected * 4, abs=1e-5)
 
