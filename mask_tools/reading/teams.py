@@ -1,7 +1,6 @@
 """Reads a team's observation and masks: a row for each unit, or a board with a unit for each cell."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from gymnasium import spaces
 from mask_tools.errors import InputError
 from mask_tools.reading.actions import Actions
 from mask_tools.reading.arrays import as_array
-from mask_tools.reading.observations import Entry, find_entries, is_array
+from mask_tools.reading.observations import Entry, Joined, find_entries, is_array
 
 FORMS = (
     "a team's observation is a Box of (units, features) or a board of (height, width, channels), alone or in a Dict "
@@ -19,7 +18,7 @@ FORMS = (
 
 
 class TeamObservations:
-    """Turns a raw observation into the units' array, which is of `space`, and the critic's flat state."""
+    """Turns a raw observation into one flat array, which `space.split` parts into the "units" and the "state"."""
 
     def __init__(self, space: Any, source: str) -> None:
         parts = find_entries(space, source)
@@ -27,30 +26,28 @@ class TeamObservations:
         arrays = [*parts.values(), *([state] if state else [])]
         if len(parts) != 1 or not all(map(is_array, arrays)) or len(arrays[0].shape) not in (2, 3):
             raise InputError(f"{FORMS}. Found {space}")
-        [(name, self.space)] = parts.items()
-        self.units = Entry(name, self.space)
+        [(name, units)] = parts.items()
+        self.units = Entry(name, units)
         self.state = Entry("state", state) if state else None
-        self.state_size = math.prod(state.shape) if state else 1
-        self.num_units = math.prod(self.space.shape[:-1])
+        # In place of a state. It has that dtype, or else the units', so that a board of bytes stays one.
+        self.blank = np.zeros(math.prod(state.shape), state.dtype) if state else np.zeros(1, units.dtype)
+        self.space = Joined({"units": units, "state": spaces.Box(-np.inf, np.inf, self.blank.shape)})
+        self.num_units = math.prod(units.shape[:-1])
 
-    def convert(self, obs: Any) -> tuple[np.ndarray, np.ndarray]:
-        state = self.state.read(obs, None).ravel() if self.state else np.zeros(1, np.int8)
-        if not np.isfinite(state).all():
-            raise InputError("the state holds NaN or infinity")
-        return self.units.read(obs, None), state
+    def convert(self, obs: Any) -> np.ndarray:
+        state = self.state.read(obs, None) if self.state else self.blank
+        return np.concatenate([self.units.read(obs, None).ravel(), state.ravel()])
 
     def __call__(self, obs: Any) -> np.ndarray:
         """For a loaded policy, which needs no state."""
         units = self.units.read(obs, None)
         if not np.isfinite(units).all():
             raise InputError("the observation holds NaN or infinity")
-        return units
+        return np.concatenate([units.ravel(), self.blank])
 
 
 class TeamActions:
     """Sees a MultiDiscrete space as the same components, of sizes `nvec`, for each unit in turn."""
-
-    note = ""
 
     def __init__(self, space: Any, num_units: int) -> None:
         if not isinstance(space, spaces.MultiDiscrete) or space.nvec.size % num_units:
@@ -87,13 +84,6 @@ class TeamActions:
             mask[:, self.unit.offsets] |= ~any_legal & any_legal[:, :1]
         return mask
 
-    def allows(self, mask: np.ndarray, action: np.ndarray) -> bool:
-        indices = (action - self.space.start).reshape(len(mask), -1) + self.unit.offsets
-        return bool(np.take_along_axis(mask, indices, 1)[mask.any(1)].all())
-
     def require_same_size(self, space: Any) -> None:
         if space is not self.space and space != self.space:
             raise InputError(f"the action space was {self.space} and is now {space}: keep the largest, and mask it")
-
-    def check(self, row: Any, require: Callable[..., None]) -> None:
-        """An empty mask is no fault here: it is a unit with nothing to decide."""

@@ -24,6 +24,8 @@ class Single(Stepper):
         return Report(self.obs, self.legal)
 
     def advance(self, action: np.ndarray) -> Report:
+        if self.args.form == "team":
+            self.watch_idle_team()
         obs, reward, terminated, truncated = self.step(self.form.to_env(action, self.legal))
         reported = self.listen(self.info, action, self.legal) if self.info else 0
         reward = as_reward(reward)
@@ -32,8 +34,6 @@ class Single(Stepper):
         if not terminated:  # nothing is learned from a terminal state, so anything goes there
             self.obs, self.legal = self.form.read(self.env, obs, self.info)
             terminated = self.args.end_on_empty_mask and not self.form.has_choice(self.legal[None])[0]
-            if self.args.form == "team":
-                self.watch_idle_team()
         if not (terminated or truncated or self.length >= self.max_steps):
             return Report(self.obs, self.legal, reward, 0, False, (), (), reported)
         ending = Ending(0, self.obs, self.legal, reward, bool(terminated))
