@@ -24,6 +24,7 @@ from mask_tools.errors import InputError
 from mask_tools.networks.layers import ByComponent, input_layer
 from mask_tools.networks.obs_norm import ObsNorm
 from mask_tools.networks.reward_scale import RewardScale
+from mask_tools.reading.items import ItemSpace
 from mask_tools.runs.args import BoundedArgs, ConditionalArgs, GameArgs, ItemArgs, RunArgs, TeamArgs
 from mask_tools.runs.checkpoints import read_checkpoint
 from mask_tools.runs.loading import Policy, SavedRun
@@ -50,6 +51,7 @@ __all__ = [
     "HotSeat",
     "InputError",
     "ItemArgs",
+    "ItemSpace",
     "JointActions",
     "MaskInInfo",
     "MaskPerPart",

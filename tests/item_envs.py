@@ -60,6 +60,32 @@ class NoEdges(Network):
     view = Line.view
 
 
+class Tangle(Line):
+    """Edges with features, in any number, with self-loops and parallel ones. The marked node pays."""
+
+    observation_space = spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Box(0, 1, (1,)))
+
+    def view(self):
+        links = self.np_random.integers(len(self.rows), size=(self.np_random.integers(20), 2))
+        return spaces.GraphInstance(self.rows, self.np_random.random((len(links), 1), np.float32), links)
+
+
+class Tolls(Network):
+    """A complete graph. The node that the marked one's cheap edge leads to pays. Only the edges' features tell."""
+
+    observation_space = spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Box(0, 500, (1,)))
+
+    def deal(self):
+        super().deal()
+        cheap = np.zeros((len(self.rows), len(self.rows)), bool)
+        cheap[self.links[:, 0], self.links[:, 1]] = True
+        self.links = np.argwhere(~np.eye(len(self.rows), dtype=bool))
+        self.tolls = np.where(cheap[self.links[:, 0], self.links[:, 1]], 100, 500).astype(np.float32)[:, None]
+
+    def view(self):
+        return spaces.GraphInstance(self.rows, self.tolls, self.links)
+
+
 class Padded(Line):
     observation_space = spaces.Box(0, 1, (MOST, 2))
 

@@ -141,11 +141,17 @@ class Items(Masked):
     def read(self, env: Any, obs: Any, info: Info) -> tuple[np.ndarray, np.ndarray]:
         value, mask = super().read(env, obs, info)
         if self.observations.listed:  # no action may pick an item that the Sequence or Graph does not have
-            _, filled, _ = self.observations.space.split(value)
+            _, filled = self.observations.space.items(value)
             if self.source != "none" and (mask & ~filled).any():
-                raise InputError(f"the mask allows row {mask.nonzero()[0][-1]}, but there are {filled.sum()} rows")
+                raise InputError(f"the mask allows item {mask.nonzero()[0][-1]}, but there are {filled.sum()} items")
             mask &= filled
         return value, mask
+
+    def describe(self) -> str:
+        reader, space = self.observations, self.observations.space
+        context = [entry.name for entry in reader.context]
+        items = f"{space.num_items} items from {reader.names}, each with {space.features} features"
+        return f"legal actions from {self.source}\n{items}" + (f", which include {context}" if context else "")
 
 
 class Team(Form):

@@ -1,36 +1,57 @@
-"""Reads an observation as a row for each action: from an array, a Dict's entries, a Sequence or a Graph's nodes."""
+"""Reads an observation as an item for each action: from an array, a Dict's entries, a Sequence or a Graph's nodes."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import iterate
+from torch import Tensor
 
 from mask_tools.errors import InputError
+from mask_tools.reading.arrays import as_array
 from mask_tools.reading.observations import Entry, find_entries, one_hot
 from mask_tools.reading.places import pick
 
 WHOLE = "observation"  # the name of an observation that is no Dict or Tuple
+EDGE_HEAD = 4  # the numbers before an edge's features: its source, target, share, and whether it was given
 
 
-class Items(spaces.Box):
-    """An array with a line for each action. `split` takes it apart."""
+class ItemSpace(spaces.Box):
+    """Flat observations, which `items` and `edges` take apart.
 
-    def __init__(self, num_rows: int, features: int, has_links: bool, shapes: dict[str, Any]) -> None:
-        super().__init__(-np.inf, np.inf, (num_rows, features + 1 + num_rows * has_links), np.float32)
+    A Graph's edges follow its nodes. So its observations are longer than `shape`, and are padded with zeros to stack.
+    """
+
+    def __init__(self, num_items: int, features: int, edge_features: int | None) -> None:
+        super().__init__(-np.inf, np.inf, (num_items * (features + 1),), np.float32)
+        self.num_items = num_items
         self.features = features
-        self.has_links = has_links
-        self.shapes = shapes  # what became of each entry, for the run to print
+        self.is_graph = edge_features is not None
+        self.edge_features = edge_features or 0
+        self.item_space = spaces.Box(-np.inf, np.inf, (self.features,))
+        self.edge_space = spaces.Box(-np.inf, np.inf, (self.edge_features,))
 
-    def split(self, obs: Any) -> tuple[Any, Any, Any]:
-        """Of an array or a tensor (..., num_rows, width):
+    def items(self, obs: Any) -> tuple[Any, Any]:
+        """Of an array or a tensor (..., length):
 
-        - the rows (..., num_rows, features), each with a copy of the context;
-        - which rows are filled, (..., num_rows). The rest are zeros in an array, or beyond a Sequence's end;
-        - for a Graph, whether an edge leads from row i to row j, (..., num_rows, num_rows). Otherwise None.
+        - the items (..., num_items, features), each with a copy of the context;
+        - which are filled, (..., num_items). The rest are zeros in an array, or beyond a Sequence's end.
         """
-        links = obs[..., self.features + 1 :] != 0 if self.has_links else None
-        return obs[..., : self.features], obs[..., self.features] != 0, links
+        table = obs[..., : self.shape[0]].reshape(*obs.shape[:-1], self.num_items, self.features + 1)
+        return table[..., :-1], table[..., -1] != 0
+
+    def edges(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Of a Graph's observations (..., length), in which each node has a self-loop:
+
+        - each edge's source and target, (..., num_edges, 2);
+        - its share, (..., num_edges): 1 / k where k edges have the same source and target, and 0 for padding;
+        - whether the env gave it, (..., num_edges), unlike an added self-loop or padding;
+        - its features, (..., num_edges, edge_features).
+        """
+        table = obs[..., self.shape[0] :].unflatten(-1, (-1, EDGE_HEAD + self.edge_features))
+        return table[..., :2].long(), table[..., 2].float(), table[..., 3] != 0, table[..., EDGE_HEAD:]
+
+    def count_edges(self, obs: np.ndarray) -> int:
+        return (obs.shape[-1] - self.shape[0]) // (EDGE_HEAD + self.edge_features)
 
 
 def varies(space: Any) -> bool:
@@ -54,44 +75,98 @@ def choose_rows(parts: dict[str, Any], num_rows: int, named: tuple[str, ...]) ->
     return chosen
 
 
+def flatten_each(space: Any, values: Any, stacked: bool) -> np.ndarray:
+    """Gymnasium's `flatten` of many values at once. If `stacked`, a Dict or Tuple has a batch in each entry."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        columns = []
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            columns.append(flatten_each(part, values[key] if stacked else [value[key] for value in values], stacked))
+        return np.concatenate(columns, -1)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        flat = one_hot(as_array(values).reshape(len(values), len(sizes)) - np.ravel(space.start), sizes)
+        if flat.sum() != len(values) * len(sizes):
+            raise ValueError(f"a value is outside {space}")
+        return flat
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        values = [spaces.flatten(space, value) for value in values]
+    flat = as_array(values).reshape(len(values), spaces.flatdim(space))
+    return flat.astype(np.result_type(space.dtype or np.float32, np.float32))
+
+
+def table_of(what: str, space: Any, values: Any, stacked: bool) -> np.ndarray:
+    try:
+        return flatten_each(space, values, stacked)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{what} are no batch of {space}, laid out as the space's sample() is: {error!r}") from error
+
+
 class Listed:
-    """Reads a Sequence, or the nodes of a Graph."""
+    """Reads a Sequence or a Graph."""
 
     def __init__(self, name: str, space: Any, num_rows: int) -> None:
         self.name = name
+        self.title = f"the observation {name}".strip()
         self.num_rows = num_rows
         self.space = space
         self.is_graph = isinstance(space, spaces.Graph)
         self.item = space.node_space if self.is_graph else space.feature_space
-        if not self.item.is_np_flattenable:
-            raise InputError(f"a row must have a fixed size, unlike one of {self.item}")
+        self.edge = space.edge_space if self.is_graph else None
+        for part in self.item, self.edge:
+            if part is not None and not part.is_np_flattenable:
+                raise InputError(f"an item or edge must have a fixed size, unlike one of {part}")
         self.width = spaces.flatdim(self.item)
+        self.edge_width = 0 if self.edge is None else spaces.flatdim(self.edge)
 
-    def read(self, obs: Any) -> tuple[np.ndarray, int, np.ndarray | None]:
-        """The rows padded with zeros, their number, and a Graph's links."""
+    def raw(self, obs: Any) -> Any:
         raw = pick(obs, self.name) if self.name else obs
         if raw is None:
-            raise InputError(f"the observation {self.name} is missing")
-        items = raw.nodes if self.is_graph else raw
-        if not self.is_graph and self.space.stack and not isinstance(raw, np.ndarray):
-            items = list(iterate(self.space.stacked_feature_space, raw))
-        if len(items) > self.num_rows:
-            raise InputError(f"the observation has {len(items)} rows, but there are only {self.num_rows} actions")
-        flat: Any = items if isinstance(self.item, spaces.Box) else [spaces.flatten(self.item, item) for item in items]
-        if np.size(flat) != len(items) * self.width:
-            raise InputError(f"the rows {self.name} have shape {np.shape(flat)}, but each should be of {self.item}")
-        rows = np.zeros((self.num_rows, self.width), np.result_type(self.item.dtype or np.float32, np.float32))
-        rows[: len(items)] = np.reshape(flat, (len(items), self.width))
-        return rows, len(items), self.links(raw.edge_links, len(items)) if self.is_graph else None
+            raise InputError(f"{self.title} is missing")
+        return raw
 
-    def links(self, edge_links: Any, count: int) -> np.ndarray:
-        links = np.zeros((self.num_rows, self.num_rows), bool)
-        if edge_links is not None and np.size(edge_links):
-            pairs = np.asarray(edge_links)
-            if pairs.shape[1:] != (2,) or pairs.min() < 0 or pairs.max() >= count:
-                raise InputError(f"edge_links must be (edges, 2), with the numbers of the {count} nodes: {pairs}")
-            links[pairs[:, 0], pairs[:, 1]] = True
-        return links
+    def read(self, obs: Any) -> tuple[np.ndarray, int]:
+        """The items padded with zeros, and their number."""
+        values = self.raw(obs).nodes if self.is_graph else self.raw(obs)
+        items = table_of(f"the items of {self.title}", self.item, values, self.is_graph or self.space.stack)
+        if len(items) > self.num_rows:
+            raise InputError(f"{self.title} has {len(items)} items, but there are only {self.num_rows} actions")
+        rows = np.zeros((self.num_rows, self.width), np.result_type(items, np.float32))
+        rows[: len(items)] = items
+        return rows, len(items)
+
+    def read_edges(self, obs: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The links (num_edges, 2) among a Graph's `count` nodes, and their features (num_edges, edge_width)."""
+        graph = self.raw(obs)
+        if graph.edge_links is None or not len(graph.edge_links):
+            return np.zeros((0, 2), np.int64), np.zeros((0, self.edge_width), np.float32)
+        links = as_array(graph.edge_links)
+        if links.shape[1:] != (2,) or links.dtype.kind not in "iu" or links.min() < 0 or links.max() >= count:
+            raise InputError(f"edge_links must be (edges, 2), with the numbers of the {count} nodes: {links}")
+        features = np.zeros((len(links), 0), np.float32)
+        if self.edge is not None:
+            features = table_of(f"the edges of {self.title}", self.edge, graph.edges, stacked=True)
+        if len(features) != len(links):
+            raise InputError(f"{self.title} has {len(features)} edges, but {len(links)} edge_links")
+        return links.astype(np.int64), features
+
+
+def edge_table(graphs: list[Listed], obs: Any, count: int) -> np.ndarray:
+    """As `ItemSpace.edges` takes it apart. Several Graphs over the same nodes keep their features in own columns."""
+    links, features = zip(*(graph.read_edges(obs, count) for graph in graphs))
+    given = np.concatenate(links)
+    has_loop = np.zeros(count, bool)
+    has_loop[given[given[:, 0] == given[:, 1], 0]] = True
+    ends = np.concatenate([given, np.argwhere(~has_loop).repeat(2, 1)])
+    _, pair, parallel = np.unique(ends[:, 0] * count + ends[:, 1], return_inverse=True, return_counts=True)
+
+    width = EDGE_HEAD + sum(graph.edge_width for graph in graphs)
+    table = np.zeros((len(ends), width), np.result_type(*features, np.float32))
+    table[:, :2], table[:, 2], table[: len(given), 3] = ends, 1 / parallel[pair], 1
+    row, column = 0, EDGE_HEAD
+    for block in features:
+        table[row : row + block.shape[0], column : column + block.shape[1]] = block
+        row, column = row + block.shape[0], column + block.shape[1]
+    return table
 
 
 class ItemObservations:
@@ -112,11 +187,13 @@ class ItemObservations:
         features = sum(listed.width for listed in self.listed)
         features += sum(spaces.flatdim(entry.space) // self.num_rows for entry in self.rows)
         features += sum(spaces.flatdim(entry.space) for entry in self.context)
-        shapes = {"rows": [name or WHOLE for name in chosen], "context": [entry.name for entry in self.context]}
-        self.space = Items(self.num_rows, features, any(listed.is_graph for listed in self.listed), shapes)
+        self.names = [name or WHOLE for name in chosen]
+        self.graphs = [listed for listed in self.listed if listed.is_graph]
+        edge_features = sum(graph.edge_width for graph in self.graphs) if self.graphs else None
+        self.space = ItemSpace(self.num_rows, features, edge_features)
 
     def __call__(self, obs: Any) -> np.ndarray:
-        """For a loaded policy. In training, `Envs` checks the values of all copies at once."""
+        """For a loaded policy. In training, `Envs` checks the values of all envs at once."""
         value = self.convert(obs)
         if not np.isfinite(value).all():
             raise InputError("the observation holds NaN or infinity")
@@ -132,17 +209,16 @@ class ItemObservations:
             return one_hot(value, entry.sizes.ravel()) if entry.discrete else value
 
         columns = [flat(entry).reshape(*batch, self.num_rows, -1) for entry in self.rows]
-        links = []
         if self.listed:
-            rows, counts, graphs = zip(*(listed.read(obs) for listed in self.listed))
+            rows, counts = zip(*(listed.read(obs) for listed in self.listed))
             if len(set(counts)) > 1:
                 raise InputError(f"the entries {[listed.name for listed in self.listed]} differ in length: {counts}")
             columns = [*rows, *columns]
             filled = np.arange(self.num_rows) < counts[0]
-            if self.space.has_links:
-                links = [np.any([graph for graph in graphs if graph is not None], 0)]
         else:
             filled = np.any([column.any(-1) for column in columns], 0)
         columns += [flat(entry)[..., None, :].repeat(self.num_rows, -2) for entry in self.context]
-        joined = np.concatenate([*columns, filled[..., None], *links], -1)
+        joined = np.concatenate([*columns, filled[..., None]], -1).reshape(*batch, -1)
+        if self.graphs:
+            joined = np.concatenate([joined, edge_table(self.graphs, obs, counts[0]).ravel()])
         return joined.astype(np.result_type(joined, np.float32), copy=False)

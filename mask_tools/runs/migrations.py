@@ -54,6 +54,8 @@ def migrate_part(part: Any, state: State, checkpoint: dict[str, Any]) -> State:
     if isinstance(part, nn.Module):
         return network(part, state, checkpoint["args"])
     if isinstance(part, torch.optim.Optimizer):
+        if checkpoint["script"] == "ppo_per_action":
+            return without_edges(part, state, checkpoint["state"]["agent"])
         return state if "state" in state else {"state": moments(part, state)}
     if "squares" in state:
         return reward_scale(state)
@@ -72,9 +74,14 @@ def network(agent: nn.Module, state: State, flags: dict[str, Any]) -> State:
         if f"{child}.std" in old:
             new |= statistics(old, f"{child}.", flags)
             continue
+        if not old and child == "normalise_edges":
+            new |= {name: own[name] for name in names}
+            continue
         if not old and child in ("seat", "actor_seat", "critic_seat"):  # zeros, so that the seat changes nothing
             new |= {name: own[name] for name in names}
             continue
+        new |= {name: torch.zeros_like(own[name]) for name in names if name.endswith(".edge.weight")}  # of a Graph
+        names = [name for name in names if name not in new]
         if not any(key.endswith(".scale") for key in old):  # before format 3, the CNN's features were not scaled
             new |= {name: torch.tensor(1.0) for name in names if name.endswith(".scale")}
             names = [name for name in names if not name.endswith(".scale")]
@@ -101,6 +108,15 @@ def moments(optimizer: torch.optim.Optimizer, state: State) -> dict[int, dict[st
             new[i] = {"step": state["step"].clone(), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
         start += weight.numel()
     return new
+
+
+def without_edges(optimizer: torch.optim.Optimizer, state: State, agent: State) -> State:
+    """A Graph's attention layers have each gained a last weight, for edge features. It starts with no moments."""
+    names = [name for name in agent if name.endswith((".weight", ".bias"))]
+    if len(names) == len(optimizer.param_groups[0]["params"]):
+        return state
+    gained = [name.endswith("query_key_value.bias") for name in names]
+    return {"state": {i + sum(gained[:i]): stored for i, stored in state["state"].items()}}
 
 
 def reward_scale(state: State) -> State:

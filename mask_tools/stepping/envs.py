@@ -76,6 +76,8 @@ class Envs:
         self.nvec = self.form.nvec
         one_obs, one_legal = (first.obs[0], first.legal[0]) if self.batched else (first.obs, first.legal)
         check_sizes(args, self.form, self.num_envs * self.num_players, one_obs, one_legal)
+        self.has_graphs: bool = getattr(self.obs_space, "is_graph", False)
+        self.longest_obs = one_obs.size
 
         while len(self.steppers) < self.num_envs and not self.batched:
             self.add_env(False)
@@ -166,6 +168,8 @@ class Envs:
         """The reports of single envs as that of one batched env."""
         if self.batched:
             return reports[0]
+        if self.has_graphs:
+            reports = self.padded(reports)
         obs, legal, reward, player, idle, endings, episodes, reported = zip(*reports)
         arrays = np.array(obs), np.array(legal), np.array(reward), np.array(player), np.array(idle)
         if not any(endings) and not any(episodes):
@@ -173,6 +177,18 @@ class Envs:
         all_endings = [ending._replace(env=env) for env, own in enumerate(endings) for ending in own]
         all_episodes = [episode | {"env": env} for env, own in enumerate(episodes) for episode in own]
         return Report(*arrays, all_endings, all_episodes, sum(reported))
+
+    def padded(self, reports: list[Report]) -> list[Report]:
+        """A Graph's observation grows with its edges. Zeros make all as long as the longest, if that fits in memory."""
+        longest = max((part.obs for report in reports for part in (report, *report.endings)), key=len)
+        if len(longest) > self.longest_obs:
+            self.longest_obs = len(longest)
+            check_sizes(self.args, self.form, self.num_envs, longest, reports[0].legal)
+
+        def pad(part: Any) -> Any:
+            return part._replace(obs=np.append(part.obs, np.zeros(len(longest) - len(part.obs), part.obs.dtype)))
+
+        return [pad(report)._replace(endings=list(map(pad, report.endings))) for report in reports]
 
     def show(self, report: Report) -> None:
         self.require_finite(report.obs)

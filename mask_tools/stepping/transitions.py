@@ -40,7 +40,16 @@ class Step(NamedTuple):
 
     @staticmethod
     def stack(steps: Sequence["Step"]) -> "Step":
+        if len({obs.shape for step in steps for obs in (step.obs, step.next_obs)}) > 1:  # Graphs, whose edges vary
+            length = max(obs.shape[-1] for step in steps for obs in (step.obs, step.next_obs))
+            steps = [
+                step._replace(obs=padded(step.obs, length), next_obs=padded(step.next_obs, length)) for step in steps
+            ]
         return Step._make(torch.stack(field) for field in zip(*steps))
+
+
+def padded(obs: Tensor, length: int) -> Tensor:
+    return obs if obs.shape[-1] == length else torch.nn.functional.pad(obs, (0, length - obs.shape[-1]))
 
 
 class Decisions(NamedTuple):

@@ -9,6 +9,7 @@ import json
 import re
 import shutil
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,6 +48,7 @@ CASES = {script.name.removeprefix("extras."): (script, {}, {}) for script in EVE
     "ppo_lstm_mask_deep": (LSTM, {}, DEEP | {"lstm_size": 4}),
     "ppo_team_mask_ids": (TEAM, {}, DEEP | {"unit_ids": True}),
     "ppo_per_action_attention": (PER_ACTION, {}, DEEP | {"attention": True}),
+    "ppo_per_action_graph": (replace(PER_ACTION, toy="item_envs:Tangle"), {}, {"hidden_sizes": (8, 4, 4)}),
 }
 STORED = sorted(path.parent for path in FOLDER.glob("*/*/checkpoint.pt"))
 
@@ -73,7 +75,8 @@ def learned(part):
         return [max((part["squares"] / part["rows"]) ** 0.5, peak / 10)]
     if "blocks" in part:
         return [part["scale"]]
-    names = [name for name in part if re.search(r"weight|bias|blocks|\.mean|\.std", name) and "seat" not in name]
+    names = [name for name in part if re.search(r"weight|bias|blocks|\.mean|\.std", name)]
+    names = [name for name in names if not re.search("seat|edge", name)]  # which earlier formats lack
     return [part[name] for name in sorted(names, key=lambda name: name.partition(".")[0])]
 
 
