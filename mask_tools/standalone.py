@@ -6,42 +6,35 @@ The script may be an edited copy, and is not run. It and the one file open each 
 """
 
 import ast
-import builtins
 import importlib.metadata
 import json
 import re
 import sys
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import tyro
 
 from mask_tools.errors import InputError, errors_as_messages
-from mask_tools.inlining.plumbing import ROOT, Plumbing, read_module
-from mask_tools.inlining.source import Import, Source, bound_by, global_uses, imports_in
+from mask_tools.inlining.plumbing import ROOT, Plumbing
+from mask_tools.inlining.source import Import, Source, imports_in
 
-FLOORS = {"gymnasium": ">=1.1", "numpy": ">=2", "pettingzoo": ">=1.27", "torch": ">=2.6", "tyro": ">=1"}
-RELEASED = Import("mask_tools.released", "add_released_names")
-HOW_TO_COPY = re.compile(r"\nA copy of this file runs anywhere .*\n.*mask_tools.standalone.*\n")  # ends each docstring
+FLOORS = {"gymnasium": ">=1.3", "numpy": ">=2", "pettingzoo": ">=1.27", "torch": ">=2.6", "tyro": ">=1"}
 RULE = "# " + "=" * 118
 
 
 def is_for_the_package(script: Source, node: ast.stmt) -> bool:
-    """Whether a top-level statement only imports or finds mask_tools, or adds the names of earlier releases."""
+    """Whether a top-level statement only imports or finds mask_tools."""
     line = script.lines[node.lineno - 1]
     finds_it = line.startswith("sys.path.append(") and "mask_tools" in line
-    return finds_it or line.startswith(f"{RELEASED.name}(") or any(one.is_ours for one in imports_in(node))
+    return finds_it or any(one.is_ours for one in imports_in(node))
 
 
-def check_names(script: Source) -> None:
-    """A released name works in the script without an import, and would be missing from the one file."""
-    bound = {name for node in ast.walk(script.tree) for name in bound_by(node)}
-    if "*" in bound:
-        return
-    for use in global_uses(script.tree):
-        if use.id not in bound and not hasattr(builtins, use.id) and not use.id.startswith("__"):
-            home = read_module("mask_tools.released.moved").imports.get(use.id)
-            advice = f"add `{home}`" if home else "define it, or import it from the module of mask_tools that has it"
-            raise InputError(f"line {use.lineno} uses {use.id}, which the script does not import: {advice}")
+@cache
+def providers() -> Mapping[str, list[str]]:
+    """The installed packages that hold each module. Listing them takes seconds."""
+    return importlib.metadata.packages_distributions()
 
 
 def header(imports: list[Import]) -> str:
@@ -49,8 +42,7 @@ def header(imports: list[Import]) -> str:
     modules = {one.module.partition(".")[0] for one in imports} - sys.stdlib_module_names
     if any(one.module == "torch.utils.tensorboard" for one in imports):
         modules.add("tensorboard")
-    providers = importlib.metadata.packages_distributions()
-    packages = sorted({providers[module][0].lower() for module in modules if module in providers})
+    packages = sorted({providers()[module][0].lower() for module in modules if module in providers()})
     listed = [f"#     {json.dumps(package + FLOORS.get(package, ''))}," for package in packages]
     return "\n".join(["# /// script", '# requires-python = ">=3.11"', "# dependencies = [", *listed, "# ]", "# ///"])
 
@@ -59,15 +51,14 @@ def with_plumbing(script: Source) -> str:
     dropped = [node for node in script.tree.body if is_for_the_package(script, node)]
     if not dropped:
         return "\n".join(script.lines)
-    check_names(script)
-    plumbing = Plumbing(script, [one for node in dropped for one in imports_in(node) if one != RELEASED])
+    plumbing = Plumbing(script, [one for node in dropped for one in imports_in(node)])
 
     start = dropped[0].lineno - 1  # where the plumbing goes
     gone = {index for node in dropped for index in script.span(node)}
-    above = HOW_TO_COPY.sub("", "\n".join(script.lines[:start])).strip()
+    above = "\n".join(script.lines[:start]).strip()
     below = "\n".join(line for index, line in enumerate(script.lines) if index >= start and index not in gone).lstrip()
-    imported_above = {one for node in script.tree.body if node.lineno <= start for one in imports_in(node)}
-    imports = "\n".join(sorted(str(one) for one in plumbing.imports() if one not in imported_above))
+    imported_above = {str(one) for node in script.tree.body if node.lineno <= start for one in imports_in(node)}
+    imports = "\n".join(sorted(plumbing.imports() - imported_above))
     opening = f"{RULE}\n# Plumbing, from mask_tools. Skip to the line that says: The algorithm.\n{RULE}"
     closing = f"{RULE}\n# The algorithm.\n{RULE}"
     return f"{above}\n\n{opening}\n\n{imports}\n\n{plumbing.text()}\n\n\n{closing}\n\n{below}"

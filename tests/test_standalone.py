@@ -53,19 +53,13 @@ def test_no_one_file_has_an_undefined_name_or_an_unused_import(tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
-def test_the_plumbing_has_no_dotted_import_since_one_cannot_be_given_another_name():
-    for script in EVERY_SCRIPT:
-        assert not re.search(r"(?m)^import \w+\.", standalone(script.path).partition("# Plumbing, from")[2])
-
-
 def test_it_holds_only_the_plumbing_that_the_script_uses():
     def defined(script):
         return {getattr(node, "name", None) for node in ast.parse(standalone(script.path)).body}
 
     assert {"Run", "find_mask", "SparseLinear"} <= defined(PPO_MASK)
-    assert not {"ReplayBuffer", "Turns", "parse_bounds", "evaluate_seats", "Adam"} & defined(PPO_MASK)
-    assert "mask_tools" not in ast.get_docstring(ast.parse(standalone(PPO_MASK.path)))
-    assert "ReplayBuffer" in defined(DDPG) and not {"find_mask", "Actions", "AllAtOnce"} & defined(DDPG)
+    assert not {"ReplayBuffer", "bound_metrics", "Versus", "MaskInInfo"} & defined(PPO_MASK)
+    assert {"ReplayBuffer", "bound_metrics"} <= defined(DDPG) and "mask_metrics" not in defined(DDPG)
 
 
 def test_the_header_lists_the_projects_dependencies_and_what_an_edit_imports(tmp_path):
@@ -81,30 +75,34 @@ def test_an_edit_may_use_any_name_that_the_plumbing_has(tmp_path):
     source = PPO_MASK.path.read_text()
     theirs = {name for name in vars(as_script(PPO_MASK, standalone(PPO_MASK.path)).module) if "__" not in name}
     clashing = sorted(name for name in theirs if not re.search(rf"\b{name}\b", source))
-    assert {"play", "Logs", "shlex", "STOP_SIGNALS"} <= set(clashing)
+    assert {"Player", "ConditionalArgs", "shlex", "importlib", "FORMS"} <= set(clashing)
     edit = "".join(f"{name} = 'é'\n" for name in clashing)
     edit += "from mask_tools.reading.observations import Joined as Together\nfrom mask_tools import JointActions\n"
     alone = as_script(PPO_MASK, one_file(source + edit, tmp_path))
     alone.train(tmp_path / "alone")
     PPO_MASK.train(tmp_path / "script")
     assert fingerprint(tmp_path / "alone") == fingerprint(tmp_path / "script")
-    assert alone.module.play == "é" and alone.module.Together.split and alone.module.JointActions.step
+    assert alone.module.Player == "é" and alone.module.Together.split and alone.module.JointActions.step
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ("print(Joined)", "add `from mask_tools.reading.observations import Joined`"),
-        ("print(Adam)", "uses Adam, which the script does not import"),
-        ("import mask_tools.layers", "Write: from mask_tools.MODULE import NAME"),
-        ("from mask_tools.lairs import x", "no module mask_tools.lairs"),
-        ("def f():\n    from mask_tools.layers import convolutions", "move it to the top"),
+        ("import mask_tools", "Write `from mask_tools import NAME`"),
+        ("from mask_tools import Adam", "`from mask_tools import Adam` names no function"),
+        ("def f():\n    from mask_tools import Versus", "move it to the top"),
         ("def f(:", "cannot read"),
     ],
 )
 def test_what_it_cannot_inline_is_refused(edit, message, tmp_path):
     with pytest.raises(InputError, match=re.escape(message)):
         one_file(f"{PPO_MASK.path.read_text()}{edit}\n", tmp_path)
+
+
+@pytest.mark.parametrize("line", ["layers import image_encoder", "runs.flags import Default", "released import x"])
+def test_a_copy_from_an_earlier_release_is_sent_to_the_changelog(line, tmp_path):
+    with pytest.raises(InputError, match=r"earlier release, CHANGELOG\.md"):
+        one_file(f"from mask_tools.errors import InputError\nfrom mask_tools.{line}\n", tmp_path)
 
 
 def test_a_file_saved_on_windows_reads_like_any_other_and_a_minimal_script_stays_as_it_is(tmp_path):

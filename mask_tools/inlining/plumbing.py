@@ -8,6 +8,7 @@ from mask_tools.errors import InputError
 from mask_tools.inlining.source import Import, Source, bound_by, global_uses
 
 ROOT = Path(__file__).parents[2]
+UPGRADE = "If the script is a copy from an earlier release, CHANGELOG.md has the steps that keep it working"
 
 
 @cache
@@ -15,7 +16,7 @@ def read_module(module: str) -> Source:
     path = ROOT.joinpath(*module.split("."))
     path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     if not path.is_file():
-        raise InputError(f"there is no module {module}")
+        raise InputError(f"there is no module {module}. {UPGRADE}")
     return Source(path)
 
 
@@ -28,7 +29,7 @@ def origin(wanted: Import) -> Import:
         return Import(wanted.module, wanted.name)
     if wanted.name in source.imports:
         return origin(source.imports[wanted.name])
-    raise InputError(f"`{wanted}` names no function, class or constant. Write: from mask_tools.MODULE import NAME")
+    raise InputError(f"`{wanted}` names no function, class or constant. Write `from mask_tools import NAME`. {UPGRADE}")
 
 
 class Plumbing:
@@ -62,10 +63,9 @@ class Plumbing:
         names = sorted({use.id for use in global_uses(node)} | set(bound_by(node)))
         return {name: origin(Import(module, name)) for name in names if name in source.imports | source.definitions}
 
-    def imports(self) -> list[Import]:
-        """Of other packages."""
-        outside = [thing for thing in self.needed if not thing.is_ours]
-        return [one if self.names[one] == one.binds else one._replace(alias=self.names[one]) for one in outside]
+    def imports(self) -> set[str]:
+        """The statements that import from other packages."""
+        return {one.under_name(self.names[one]) for one in self.needed if not one.is_ours}
 
     def modules(self) -> list[str]:
         """Those that hold something needed, each after the ones that it imports."""
@@ -73,7 +73,7 @@ class Plumbing:
 
         def visit(module: str) -> None:
             if module not in ordered:
-                for one in read_module(module).imports.values():
+                for one in read_module(module).run_imports:
                     if one.is_ours:
                         visit(one.module)
                 ordered.append(module)

@@ -26,6 +26,14 @@ class Import(NamedTuple):
         statement = f"from {self.module} import {self.name}" if self.name else f"import {self.module}"
         return f"{statement} as {self.alias}" if self.alias else statement
 
+    def under_name(self, name: str) -> str:
+        """A statement that binds the same thing to `name`."""
+        if name == self.binds:
+            return str(self)
+        if "." in self.module and not (self.name or self.alias):  # `import a.b` binds a, but with `as` it binds a.b
+            return f'{name} = __import__("{self.module}")'
+        return str(self._replace(alias=name))
+
 
 def imports_in(node: ast.AST) -> list[Import]:
     if isinstance(node, ast.Import):
@@ -50,9 +58,13 @@ def bound_by(node: ast.AST) -> Iterator[str]:
 
 
 def global_uses(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[ast.Name]:
-    """Each place that reads a top-level name or a builtin."""
+    """Each place that reads a top-level name or a builtin, or quotes one as an annotation."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in local:
         yield node
+    hint = getattr(node, "annotation", None) or getattr(node, "returns", None)
+    if isinstance(hint, ast.Constant) and isinstance(hint.value, str):
+        start = hint.col_offset + 1
+        yield ast.Name(hint.value, lineno=hint.lineno, col_offset=start, end_col_offset=start + len(hint.value))
     if isinstance(node, SCOPES):
         local |= {name for child in ast.iter_child_nodes(node) for name in bound_by(child)}
     for child in ast.iter_child_nodes(node):
@@ -65,7 +77,10 @@ class Source:
             text = file.read()
         self.tree = ast.parse(text, path)
         self.lines = text.split("\n")
-        self.imports = {one.binds: one for node in self.tree.body for one in imports_in(node)}
+        self.run_imports = [one for node in self.tree.body for one in imports_in(node)]
+        for_types = [node for node in self.tree.body if self.lines[node.lineno - 1] == "if TYPE_CHECKING:"]
+        type_imports = [one for node in for_types for part in ast.walk(node) for one in imports_in(part)]
+        self.imports = {one.binds: one for one in self.run_imports + type_imports}
         self.definitions: dict[str, list[ast.stmt]] = {}
         for node in self.tree.body:
             for name in set(bound_by(node)) - self.imports.keys():
