@@ -48,7 +48,7 @@ CASES = {script.name.removeprefix("extras."): (script, {}, {}) for script in EVE
     "ppo_lstm_mask_deep": (LSTM, {}, DEEP | {"lstm_size": 4}),
     "ppo_team_mask_ids": (TEAM, {}, DEEP | {"unit_ids": True}),
     "ppo_per_action_attention": (PER_ACTION, {}, DEEP | {"attention": True}),
-    "ppo_per_action_graph": (replace(PER_ACTION, toy="item_envs:Tangle"), {}, {"hidden_sizes": (8, 4, 4)}),
+    "ppo_per_action_graph": (replace(PER_ACTION, toy="item_envs:Tangle"), {}, {"hidden_sizes": (8, 8, 8)}),
 }
 STORED = sorted(path.parent for path in FOLDER.glob("*/*/checkpoint.pt"))
 
