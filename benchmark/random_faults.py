@@ -8,6 +8,7 @@ train. To save time, the doctor's random play has 200 steps in place of 2,000, a
 """
 
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -79,6 +80,7 @@ def is_wrong(number: int, result: str) -> bool:
 
 
 def main(first: int = 0, count: int = 500, results: Path = RESULTS) -> None:
+    gc.freeze()  # or a collection in each forked process would copy all of torch's objects
     for number in range(first, first + count):
         key = {"task": draw_case(number).fault, "learner": "doctor", "seed": number}
         store.run_once(results, key, partial(measure, number))

@@ -92,13 +92,13 @@ class Faulty(gym.Env):
 
     def shown(self) -> list[np.ndarray]:
         """`free`, with the fault."""
-        return {
-            "inverted": [~part for part in self.free],
-            "late": self.before,
-            "frozen": self.first,
-            "loose": [part | (np.arange(len(part)) == 1) for part in self.free],
-            "shifted": [np.roll(part, 1) for part in self.free],
-        }.get(self.case.fault, self.free)
+        if self.case.fault == "inverted":
+            return [~part for part in self.free]
+        if self.case.fault == "loose":
+            return [part | (np.arange(len(part)) == 1) for part in self.free]
+        if self.case.fault == "shifted":
+            return [np.roll(part, 1) for part in self.free]
+        return {"late": self.before, "frozen": self.first}.get(self.case.fault, self.free)
 
     def masks(self) -> dict[str, Any]:
         """By the name of each place."""

@@ -148,6 +148,8 @@ def find_mask(plan: Plan, state: State, wanted: str) -> Finding:
                 if finding.masks_something or not (found or failures):  # a list of all actions replaces no broken mask
                     found = finding
     if not found:
+        if rejected := [failure for failure in failures if isinstance(failure, Rejected)]:
+            raise rejected[0]
         keys = [source for source in sources(state) if source.startswith(("obs:", "info:"))]
         shaped = [key for key in keys if not rank(key) and Reading(key).fits(state)]
         hints = [f"{key} has the form of a mask. If it is one, say --mask-source {key}" for key in shaped]

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -54,13 +55,11 @@ def watch_turns(first: State) -> Callable[[State], dict[str, object]]:
 
 def find_mover(record: Record, notes: list[str]) -> str | None:
     """The place that says who moves, if that changes within episodes."""
-    doubts, late = [], []
+    doubts = []
     places = dict.fromkeys(source for labels in record.seen for source in labels)
-    for source in sorted(places, key=lambda source: (not is_sure(source), is_private(source))):
+    for source in sorted(places, key=lambda name: (name not in record.seen[0], not is_sure(name), is_private(name))):
         seen = [labels.get(source) for labels in record.seen]
-        moves = [
-            (now, then) for now, then, end in zip(seen, seen[1:], record.ends) if not end and None not in (now, then)
-        ]
+        moves = [pair for pair, end in zip(pairwise(seen), record.ends) if not end and None not in pair]
         changes = {(now, then) for now, then in moves if now != then}
         if not changes:
             continue
@@ -69,16 +68,14 @@ def find_mover(record: Record, notes: list[str]) -> str | None:
         # Players go round in a ring. A position goes both ways, and a counter never comes back.
         is_ring = len(changes) == count == len({now for now, _ in changes})
         if count <= MAX_PLAYERS and (is_sure(source) or (is_likely(source) and is_ring and share > 0.7)):
-            if None not in seen:
-                return source
-            late.append(source)
-        elif (count == 2 and (is_likely(source) or (is_ring and share == 1))) or plain_name(source) == "turn":
+            if None in seen:
+                raise Refusal(
+                    f"{source} alternates, so players take turns, but it is not always there. reset() and every step() "
+                    "but the last must say who moves next. If there is one player, say --one-player"
+                )
+            return source
+        if (count == 2 and (is_likely(source) or (is_ring and share == 1))) or plain_name(source) == "turn":
             doubts.append(source)
-    if late:
-        raise Refusal(
-            f"{late[0]} alternates, so players take turns, but it is not always there. reset() and every step() but "
-            "the last must say who moves next. If there is one player, say --one-player"
-        )
     if doubts:
         wrapper = shlex.quote(adapter("HotSeat", player=doubts[0]))
         notes.append(

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,8 @@ class Reading:
         return False
 
     def parts(self, mask: np.ndarray, space: spaces.Space) -> list[np.ndarray]:
-        return [mask] if self.form in TABLES else np.split(mask, np.cumsum(sizes_of(space))[:-1])
+        ends = [len(mask)] if self.form in TABLES else accumulate(sizes_of(space))
+        return [mask[start:end] for start, end in pairwise([0, *ends])]
 
     def best(self, scores: np.ndarray, space: spaces.Space) -> tuple[Any, ...]:
         """An index for each component, from scores that are laid out like a mask."""
