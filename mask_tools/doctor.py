@@ -20,16 +20,16 @@ from gymnasium import spaces
 from mask_tools.checks import bounds, conditional, contracts, mask_flags, masks, players, teams
 from mask_tools.checks.experiment import report_evidence
 from mask_tools.checks.interface import examine_interface
-from mask_tools.checks.places import State, sources
+from mask_tools.checks.places import State
 from mask_tools.checks.plan import SELF_PLAY, Doubt, Plan, Refusal, Report, adapter
 from mask_tools.checks.random_play import OldApi, Player, first_state, play
 from mask_tools.checks.readings import sizes_of
 from mask_tools.errors import InputError, errors_as_messages, refuse_repeated_wrappers
+from mask_tools.reading.actions import MOST_ACTIONS
 from mask_tools.reading.items import ItemObservations, varies
 from mask_tools.reading.observations import find_entries
 
 PER_ACTION = "extras/ppo_per_action.py"
-MAX_ACTIONS = 10_000_000
 TRIAL_STEPS = 1024  # or as many as random play had time for
 
 
@@ -53,16 +53,9 @@ class Legal:
     source: str = "none"  # of a flat mask
 
 
-def examine_conditional(plan: Plan, state: State, method: str, report: Report) -> Legal:
-    if not state.single:
-        raise Refusal(
-            f"{method} is a conditional mask, which only ppo_full_mask.py reads, on one Gymnasium env. If a flat mask "
-            "is enough, name it with --mask-source"
-        )
+def examine_conditional(plan: Plan, method: str, report: Report) -> Legal:
     report.facts.append(f"mask: {method}, which depends on the sub-actions chosen so far")
     report.notes.append("a conditional mask is not tested by experiment: only actions that it allows were sent")
-    if isinstance(state.action_space, spaces.Tuple | spaces.Dict):
-        plan = plan.wrapped(adapter("FlatActions"))
     if method != conditional.MICRORTS:
         plan = plan.flagged("--mask-source", method)
     return Legal(partial(conditional.draw_conditional, method), {"": replace(plan, script="ppo_full_mask.py")})
@@ -97,8 +90,8 @@ def require_discrete(space: spaces.Space) -> None:
             f"no full script takes the action space {space}: use discrete parts, or one Box. "
             "minimal/ppo_hybrid.py takes a Tuple of Discrete and Box parts, but the doctor cannot examine those"
         ) from None
-    if size > MAX_ACTIONS:
-        raise Refusal(f"a mask for {space} has {size:,} entries, and the limit is {MAX_ACTIONS:,}. Split the action")
+    if size > MOST_ACTIONS:
+        raise Refusal(f"a mask for {space} has {size:,} entries, and the limit is {MOST_ACTIONS:,}. Split the action")
 
 
 def seat_players(legal: Legal, words: dict[str, str]) -> None:
@@ -154,8 +147,6 @@ def examine_players(args: Args, plan: Plan, state: State, legal: Legal, report: 
         record = play(plan, lambda turn, record: legal.player(turn._replace(env=turn.env.env, agent=None), record))
     elif state.single and (isinstance(record.rewards[0], dict) or np.prod(np.shape(record.rewards[0])) != 1):
         raise Refusal(f"the reward is {record.rewards[0]!r:.100}, not one number, and nothing says who moves")
-    elif plan.script != SELF_PLAY and any(source.endswith("current_player") for source in sources(state)):
-        legal.answers = {answer: each.flagged("--one-player") for answer, each in legal.answers.items()}
     contracts.sum_up(plan, record, report)
 
 
@@ -165,16 +156,15 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
     plan, api = examine_interface(plan, args.one_player)
     with first_state(plan) as state:
         is_bounded = isinstance(state.action_space, spaces.Box)
-        method = None
         if not is_bounded:
             require_discrete(state.action_space)
-            method = conditional.find_conditional(state, args.mask_source)
-        if state.single and not method and (team := teams.examine_rows(plan, state, args.mask_source, report)):
+        method = None if is_bounded else conditional.find_conditional(state, args.mask_source)
+        if method:
+            plan = conditional.with_flat_actions(plan, state, method)
+        elif state.single and (team := teams.examine_rows(plan, state, args.mask_source, report)):
             return team
-        if args.mask_source == "auto" and not method and (word := mask_flags.mask_per_part(state)):
-            report.notes.append(
-                "each part of the action has its own mask, matched by name or size. null is always free"
-            )
+        elif args.mask_source == "auto" and (word := mask_flags.mask_per_part(state)):
+            report.notes.append("each part of the action has its own mask, matched by name or size. null means free")
             plan = plan.wrapped(word)
     with first_state(plan) as state:
         report.facts += [f"API: {api}", f"observations: {state.space('observation_space')}"]
@@ -183,7 +173,7 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
             bounded, place = bounds.examine_bounds(plan, state, args.bounds_source, report)
             legal = Legal(place.draw, {"": bounded})
         elif method:
-            legal = examine_conditional(plan, state, method, report)
+            legal = examine_conditional(plan, method, report)
         else:
             legal = examine_mask(plan, state, args.mask_source, report)
         examine_players(args, plan, state, legal, report)
@@ -199,6 +189,7 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
 
 def diagnose(args: Args, report: Report) -> Plan:
     """The untried command. Fills in the report, also when it raises a Refusal."""
+    plan = Plan(args.env_id, args.env_kwargs, flags=("--one-player",) if args.one_player else ())
     # The old API may show only at a step. Its adapter goes under the user's wrappers, unless they are old too.
     own, old = args.env_wrapper, adapter("OldGym")
     cause = None
@@ -206,7 +197,7 @@ def diagnose(args: Args, report: Report) -> Plan:
         report.facts = [f"old gym API, since {cause}. With OldGym it is as follows"] if cause else []
         report.notes = []
         try:
-            return examine(args, Plan(args.env_id, args.env_kwargs, wrappers), report)
+            return examine(args, replace(plan, wrappers=wrappers), report)
         except OldApi as error:
             cause = error
     raise Refusal(f"the env has the old gym API in a place that OldGym cannot reach: {cause}")

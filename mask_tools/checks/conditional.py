@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mask_tools.adapters.flat_actions import unflatten
-from mask_tools.adapters.mask_in_info import choices, from_flags
 from mask_tools.checks.mask_names import LEGAL, MASK
 from mask_tools.checks.places import State, is_private, name_words, sources
-from mask_tools.checks.plan import Refusal, describe
+from mask_tools.checks.plan import Plan, Refusal, adapter, describe
 from mask_tools.checks.random_play import Record
+from mask_tools.reading.actions import Actions
+from mask_tools.reading.masks import conditional_mask, conditional_method
 from mask_tools.reading.places import attribute
 
 MICRORTS = "method:get_unit_location_mask"  # beside `get_unit_action_mask`
@@ -23,9 +23,8 @@ def only_argument(state: State, source: str) -> str:
     """The name of a method's one required parameter, or ""."""
     with suppress(TypeError, ValueError):  # it is no method, a compiled one, or has more parameters or fewer
         parameters = inspect.signature(attribute(state.env, source.removeprefix("method:"))).parameters.values()
-        [name] = [
-            p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
+        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        [name] = [each.name for each in parameters if each.default is each.empty and each.kind in kinds]
         return "" if state.agent is not None and name in ("agent", "agent_id") else name
     return ""
 
@@ -45,26 +44,25 @@ def find_conditional(state: State, wanted: str) -> str | None:
     return found[0] if found else None
 
 
+def with_flat_actions(plan: Plan, state: State, method: str) -> Plan:
+    if not state.single:
+        raise Refusal(
+            f"{method} is a conditional mask, which only ppo_full_mask.py reads, on one Gymnasium env. If a flat mask "
+            "is enough, name it with --mask-source"
+        )
+    return plan.wrapped(adapter("FlatActions")) if isinstance(state.action_space, spaces.Tuple | spaces.Dict) else plan
+
+
 def draw_conditional(source: str, state: State, record: Record) -> Any:
-    components = choices(state.action_space)
-    method = attribute(state.env, source.removeprefix("method:"))
+    actions = Actions(state.action_space)
+    _, method = conditional_method(state.env, "auto" if source == MICRORTS else source)
     prefix: list[int] = []
-    while len(prefix) < len(components):
+    while len(prefix) < len(actions.nvec):
         try:
-            if source == MICRORTS and prefix:
-                raw = attribute(state.env, "get_unit_action_mask")(unit=prefix[0], player=1)
-            else:
-                raw = method(player=1) if source == MICRORTS else method(np.array(prefix, np.int64))
-            mask = from_flags(raw, additive=False).ravel()
+            mask = conditional_mask(method, np.array(prefix, np.int64), actions)
         except Exception as error:
             raise Refusal(f"{source} failed for the prefix {prefix}: {describe(error)}") from error
-        ends = np.cumsum([len(values) for values in components[len(prefix) :]]).tolist()
-        if mask.size not in ends:
-            raise Refusal(f"{source} gave {mask.size} entries for the prefix {prefix}, not one of {ends}")
-        parts = np.split(mask, ends[: ends.index(mask.size)])
-        if not parts[0].any():
-            raise Refusal(f"{source} is empty for the prefix {prefix}: mask the choice that led there")
         record.shares.append(mask.mean())
-        for part in parts:  # a later empty component does not apply, and takes its first value
-            prefix.append(components[len(prefix)][record.rng.choice(np.flatnonzero(part)) if part.any() else 0])
-    return unflatten(state.action_space, iter(prefix))
+        parts = np.split(mask, np.cumsum(actions.nvec[len(prefix) :]))  # an answer may cover several components
+        prefix += [int(record.rng.choice(np.flatnonzero(part))) for part in parts if part.size]
+    return actions.to_env(np.array(prefix))

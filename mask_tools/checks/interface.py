@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from pettingzoo import AECEnv, ParallelEnv
 
 from mask_tools.adapters.from_vec_env import is_vec_env
@@ -14,6 +14,8 @@ from mask_tools.adapters.open_spiel import refuse_shimmy
 from mask_tools.checks.places import layers
 from mask_tools.checks.plan import SELF_PLAY, Plan, Refusal, adapter, describe
 from mask_tools.checks.random_play import OldApi, reset
+from mask_tools.stepping.batched import UNDECLARED
+from mask_tools.stepping.vector_envs import is_envpool
 
 
 def dict_keys(space: Any) -> set[Any]:
@@ -57,13 +59,11 @@ def examine_single(plan: Plan, env: Any) -> tuple[Plan, str]:
 
 
 def examine_batch(plan: Plan, env: VectorEnv, one_player: bool) -> tuple[Plan, str]:
-    mode = env.metadata.get("autoreset_mode")
-    if getattr(mode, "value", mode) not in ("NextStep", "SameStep") and not hasattr(env, "async_reset"):
-        raise Refusal(
-            'a vector env must reset its finished envs itself, and declare when: metadata = {"autoreset_mode": '
-            f"gymnasium.vector.AutoresetMode.NEXT_STEP}} for the step after the last, or SAME_STEP. Found {mode}"
-        )
     state = reset(env, seed=1)
+    if "autoreset_mode" not in env.metadata and not is_envpool(state.info):
+        raise Refusal(UNDECLARED)
+    if env.metadata.get("autoreset_mode") in (AutoresetMode.DISABLED, "Disabled"):
+        raise Refusal("a vector env must reset its finished envs itself, and its autoreset_mode is DISABLED")
     api = "a Gymnasium VectorEnv"
     if one_player or "current_player" not in state.info:
         return plan, api

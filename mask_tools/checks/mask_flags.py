@@ -36,9 +36,11 @@ def with_mask(plan: Plan, reading: Reading, state: State) -> Plan:
     if source == "none":
         return plan.wrapped(*adapters).flagged("--mask-source", "none")
 
-    raw = reading.raws(state)[0]
-    is_collection = isinstance(raw, list | tuple | set | Mapping) or hasattr(raw, "shape")  # and no generator
-    if is_collection and not reading.invert and not (source.startswith("obs:") and is_stacked(state.env)):
+    # What a script would find there: it names no agent, and takes no generator, dict by agent or stack of frames.
+    raw = state._replace(agent=None).get(source)
+    is_collection = isinstance(raw, list | tuple | set) or hasattr(raw, "shape")
+    is_stack = source.startswith("obs:") and is_stacked(state.env)
+    if (is_collection or (state.single and isinstance(raw, Mapping))) and not (reading.invert or is_stack):
         if not adapters and reading.form == "mask":
             return plan.flagged("--mask-source", source)
         if not adapters and reading.form == "indices" and not isinstance(space, spaces.MultiBinary):

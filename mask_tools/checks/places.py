@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from mask_tools.checks.plan import Refusal, describe
+from mask_tools.reading.actions import Actions
 from mask_tools.reading.places import look_up
 
 # A method whose name starts with any other verb may change the env, as `apply_mask` or `reset_bounds` would.
@@ -47,9 +48,8 @@ class State(NamedTuple):
     @property
     def action_space(self) -> Any:
         space = self.space("action_space")
-        if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.integer):
-            return gym.spaces.MultiDiscrete(space.high.astype(int) - space.low + 1, start=space.low)
-        return space
+        is_integer_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.integer)
+        return Actions(space).space if is_integer_box else space
 
     def read(self, source: str) -> Any:
         """What a source such as `info:action_mask` holds."""

@@ -55,7 +55,7 @@ def watch_turns(first: State) -> Callable[[State], dict[str, object]]:
 
 def find_mover(record: Record, notes: list[str]) -> str | None:
     """The place that says who moves, if that changes within episodes."""
-    doubts = []
+    questions, doubts = [], []
     places = dict.fromkeys(source for labels in record.seen for source in labels)
     for source in sorted(places, key=lambda name: (name not in record.seen[0], not is_sure(name), is_private(name))):
         seen = [labels.get(source) for labels in record.seen]
@@ -74,14 +74,17 @@ def find_mover(record: Record, notes: list[str]) -> str | None:
                     "but the last must say who moves next. If there is one player, say --one-player"
                 )
             return source
-        if (count == 2 and (is_likely(source) or (is_ring and share == 1))) or plain_name(source) == "turn":
-            doubts.append(source)
-    if doubts:
-        wrapper = shlex.quote(adapter("HotSeat", player=doubts[0]))
-        notes.append(
-            f"{' and '.join(doubts)} may show turns, but this was taken for one player's env. If players share it and "
-            f"the place holds who moves, add --env-wrapper {wrapper}. Otherwise put that in info['current_player']"
+        advice = (
+            f"{source} may show turns. If players share the env and that place holds who moves, add --env-wrapper "
+            f"{shlex.quote(adapter('HotSeat', player=source))}. If the mover is elsewhere, give info['current_player']"
         )
+        if count == 2 and is_likely(source):
+            questions.append(f"{advice}. If there is one player, say --one-player")
+        if (count == 2 and is_ring and share == 1) or plain_name(source) == "turn":  # more likely a clock
+            doubts.append(advice)
+    if questions:
+        raise Refusal(questions[0])
+    notes += doubts[:1]
     return None
 
 

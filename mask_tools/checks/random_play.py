@@ -73,13 +73,6 @@ def next_turn(env: AECEnv) -> tuple[State, np.ndarray]:
             return state, np.array([not env.agents])
 
 
-def resets_in_next_step(env: Any) -> bool:
-    return isinstance(env, VectorEnv) and env.metadata.get("autoreset_mode") not in (
-        AutoresetMode.SAME_STEP,
-        "SameStep",
-    )
-
-
 def step(state: State, action: Any) -> tuple[State, Any, np.ndarray]:
     """The next state, the reward (in a game, by agent), and which episodes have ended."""
     env = state.env
@@ -99,7 +92,8 @@ def step(state: State, action: Any) -> tuple[State, Any, np.ndarray]:
             raise Refusal(f"step() must return (obs, reward, terminated, truncated, info), not {answer!r:.200}")
         obs, reward, terminated, truncated, info = answer
         done = np.logical_or(as_array(terminated), as_array(truncated)).ravel()
-        after = State(env, obs, info, ~done if resets_in_next_step(env) else np.ones_like(state.live))
+        resets_next = state.batched and env.metadata.get("autoreset_mode") not in (AutoresetMode.SAME_STEP, "SameStep")
+        after = State(env, obs, info, ~done if resets_next else np.ones_like(state.live))
     for key in complaints(info):
         by_env = state.batched and np.shape(info[key])[:1] == state.live.shape
         if not by_env or holds_anything(as_array(info[key])[state.live]):
@@ -135,9 +129,8 @@ def play(plan: Plan, player: Player, watch: Callable[[State], object] | None = N
                 started = time.perf_counter()
                 after, reward, done = step(state, action)
                 record.seconds += time.perf_counter() - started
-                paid = first_rewards(
-                    reward if state.agent is None else reward.get(env.possible_agents[0], 0), len(done)
-                )
+                first_seat = reward if state.agent is None else reward.get(env.possible_agents[0], 0)
+                paid = first_rewards(first_seat, len(done))
                 totals += paid * state.live
                 record.paid_resets |= bool(paid[~state.live].any())
                 record.steps += int(state.live.sum())

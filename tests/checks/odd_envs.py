@@ -152,6 +152,33 @@ class Endless(Dial):
         raise SystemExit("a mask of a billion entries was asked for")
 
 
+class ExtraTurns(Dial):
+    """Its `side` changes after only some of the steps, as in a game with extra turns, or as one player's may."""
+
+    side = 0
+
+    def step(self, action):
+        self.side ^= self.np_random.random() < 0.4
+        return self.jammed, 0.0, self.np_random.random() < 0.1, False, {}
+
+
+class Course(gym.Env):
+    """A Tuple action under a conditional mask: the second course must differ from the first, and 2 then 1 pays."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Tuple([spaces.Discrete(2, start=1)] * 2)
+
+    def conditional_action_mask(self, prefix):
+        return np.array([1, 2]) != prefix[0] if len(prefix) else np.ones(2, bool)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        assert action in [(1, 2), (2, 1)]
+        return 0, float(action == (2, 1)), True, False, {}
+
+
 def through_shimmy():
     from shimmy import OpenSpielCompatibilityV0
 

@@ -141,7 +141,7 @@ def test_the_old_api_is_adapted_under_the_users_wrappers_and_those_of_gymnasium_
 @pytest.mark.parametrize("script", ["extras.ppo_selfplay_mask", "dqn_mask"])
 @pytest.mark.parametrize(
     "name, adapter, best",
-    [("Relay", "AgentDicts", 1.5), ("SideBySide", "TakeTurns", 3), ("AskByAgent", "TakeTurns", 3)],
+    [("Relay", "AgentDicts", 1.5), ("SideBySide", "TakeTurns", 3), ("AskByAgent", "GameMask", 3)],
 )
 def test_games_learn_in_both_self_play_scripts(name, adapter, best, script):
     command, _ = diagnose(name)
@@ -246,7 +246,7 @@ def test_an_idle_unit_trains_with_the_wrapper_that_the_refusal_names():
         ("LenientUnnamed", {}, "obs:1 has the form of a mask. If it is one, say --mask-source obs:1"),
         ("TwoByTwo", {}, "(?s)1 for legal.*first component first.*last component first"),
         ("MoverNotAtReset", {}, r"info:to_play alternates.*reset\(\)"),
-        ("batched_envs:Walks", {"kwargs": {"declared": "nothing"}}, "autoreset_mode.*NEXT_STEP.*SAME_STEP"),
+        ("batched_envs:Walks", {"kwargs": {"declared": "nothing"}}, "autoreset_mode.*SAME_STEP.*NEXT_STEP"),
         ("TwoMasks", {}, "info:mask and info:legal .* disagree"),
         ("AllActionsOnly", {}, "valid_moves failed.*board"),
         ("Lies", {}, "is locked.*The mask was info:action_mask"),

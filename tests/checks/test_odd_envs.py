@@ -71,3 +71,13 @@ def test_turns_get_self_play_unless_one_player_is_declared_and_then_the_command_
     assert run(command)["eval_return_mean"] == 1  # a lone player always takes the last match
     with pytest.raises(InputError, match="--one-player"):
         run(command.replace(" --one-player", ""))
+
+
+def test_a_side_that_changes_now_and_then_is_asked_about():
+    with pytest.raises(Refusal, match=r"attr:side may show turns.*HotSeat.*--one-player"):
+        diagnose("odd_envs:ExtraTurns")
+    assert "ppo_mask.py" in diagnose("odd_envs:ExtraTurns", one_player=True)[0]
+
+
+def test_a_conditional_mask_of_a_tuple_learns():
+    assert run(diagnose("odd_envs:Course")[0])["eval_return_mean"] == 1
