@@ -25,7 +25,7 @@ import tyro
 from benchmark import store
 from benchmark.safety.faulty_envs import FAULTS, Faulty, draw_case
 from mask_tools import doctor
-from mask_tools.checks import random_play
+from mask_tools.checks import experiment, random_play
 from mask_tools.checks.plan import Doubt, Plan, Refusal, Report
 from mask_tools.errors import InputError
 
@@ -59,7 +59,8 @@ def outcome(number: int) -> str:
     report = Report()
     args = doctor.Args("benchmark.safety.faulty_envs:make", json.dumps({"number": number}))
     try:
-        with mock.patch.object(random_play, "STEPS", 200):
+        # With more time than it needs, so that a busy machine gives the same results.
+        with mock.patch.multiple(random_play, STEPS=200, SECONDS=60), mock.patch.object(experiment, "SECONDS", 60):
             plan = doctor.diagnose(args, report)
     except Refusal as refusal:
         if "a step late" in str(refusal):
@@ -90,6 +91,8 @@ def main(first: int = 0, count: int = 500, results: Path = RESULTS) -> None:
     for fault in ("none", *FAULTS):
         print(f"| {fault} |", " | ".join(str(counts[fault, name]) for name in OUTCOMES), "|")
     print(*(f"{name}: {meaning}" for name, meaning in OUTCOMES.items()), sep="\n")
+    reactions = Counter(draw_case(int(row["seed"])).reaction for row in rows if row["outcome"] in ("warned", "silent"))
+    print(f"{reactions.total()} trained on after an illegal action. By what the env does about one: {dict(reactions)}")
     wrong = [row for row in rows if is_wrong(int(row["seed"]), row["outcome"])]
     if wrong:
         sys.exit("\n".join(f"{row['seed']} is {row['outcome']}: {draw_case(int(row['seed']))}" for row in wrong))

@@ -17,7 +17,7 @@ import shape_envs
 import tyro
 
 from mask_tools import doctor
-from mask_tools.checks import random_play
+from mask_tools.checks import experiment, random_play
 from mask_tools.checks.plan import Refusal
 from mask_tools.errors import InputError
 
@@ -32,6 +32,7 @@ QUICK |= {"num_minibatches": 2}
 def briefly(tmp_path, monkeypatch):
     monkeypatch.setattr(random_play, "STEPS", 90)
     monkeypatch.setattr(random_play, "SECONDS", math.inf)
+    monkeypatch.setattr(experiment, "SECONDS", 60)  # so that a busy machine gathers the same evidence
     monkeypatch.chdir(tmp_path)
 
 
@@ -146,7 +147,7 @@ def test_the_old_api_is_adapted_under_the_users_wrappers_and_those_of_gymnasium_
 def test_games_learn_in_both_self_play_scripts(name, adapter, best, script):
     command, _ = diagnose(name)
     assert f"mask_tools:{adapter}" in command
-    assert run(command, script=script)["eval_return_mean"] == best  # over both seats
+    assert run(command, steps=800, script=script)["eval_return_mean"] == best  # over both seats
 
 
 def test_hot_seat_self_play_learns_to_leave_a_multiple_of_four():
