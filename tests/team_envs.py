@@ -40,6 +40,12 @@ class Inverted(Guessing):
         return (~self.free).astype(int).tolist()
 
 
+class InvertedAndReported(Inverted):
+    def step(self, action):
+        illegal = not self.free[[0, 1], action].all()
+        return self.deal(), [0.0, 0.0], True, False, {"illegal_action": illegal}
+
+
 class Smac:
     def __init__(self):
         self.game = Guessing()
@@ -115,13 +121,13 @@ class EachItsOwn(Shared):
 class Board(gym.Env):
     """Two units on a board. Each earns 1 for saying whether a flag stands right of it, so the best return is 8."""
 
-    def __init__(self, size=5):
+    def __init__(self, size=5, dtype="int8"):
         self.size = size
-        self.observation_space = spaces.Box(0, 1, (size, size, 2), np.int8)
+        self.observation_space = spaces.Box(0, 1, (size, size, 2), dtype)
         self.action_space = spaces.MultiDiscrete([2] * size**2)
 
     def deal(self):
-        self.board = np.zeros((self.size, self.size, 2), np.int8)
+        self.board = np.zeros((self.size, self.size, 2), self.observation_space.dtype)
         self.board[..., 1] = self.np_random.integers(2, size=(self.size, self.size))
         self.ys = self.np_random.permutation(self.size)[:2]
         self.xs = self.np_random.integers(self.size - 1, size=2)
@@ -140,3 +146,70 @@ class Board(gym.Env):
         reward = np.sum(action[self.ys * self.size + self.xs] == self.board[self.ys, self.xs + 1, 1])
         self.round += 1
         return self.deal(), float(reward), self.round == ROUNDS, False, {}
+
+
+class Shifts(gym.Env):
+    """Step t pays 2 ** t and offers `masks[t]`. By default both units decide, then neither, then one."""
+
+    observation_space = spaces.Box(0, 3, (2, 1))
+    action_space = spaces.MultiDiscrete([3, 3])
+
+    def __init__(self, masks=([[1, 1, 0], [1, 1, 1]], [[0, 0, 0], [0, 0, 0]], [[0, 1, 1], [0, 0, 0]])):
+        self.masks = np.array(masks, bool)
+
+    def action_masks(self):
+        return self.masks[self.t % len(self.masks)]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.zeros((2, 1), np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.full((2, 1), self.t, np.float32), 2.0 ** (self.t - 1), self.t == len(self.masks), False, {}
+
+
+class Doorway(gym.Env):
+    """Two units see the same, and earn 1 if exactly one of them goes first."""
+
+    observation_space = spaces.Box(0, 1, (2, 1))
+    action_space = spaces.MultiDiscrete([2, 2])
+
+    def action_masks(self):
+        return np.ones((2, 2), bool)
+
+    def observe(self):
+        return np.ones((2, 1), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), float(action[0] != action[1]), True, False, {}
+
+
+class Overseen(Doorway):
+    """Whatever is done, it pays what the state showed."""
+
+    PAYS = (1.0, 4.0)
+    observation_space = spaces.Dict(observation=Doorway.observation_space, state=spaces.Box(1, 4, (1,)))
+
+    def observe(self):
+        self.pay = self.np_random.choice(self.PAYS)
+        return {"observation": super().observe(), "state": np.float32([self.pay])}
+
+    def step(self, action):
+        pay = self.pay
+        return self.observe(), pay, True, False, {}
+
+
+class ThinIce(Doorway):
+    """The first unit leads. Going round pays 0.5. Crossing pays 1, but costs 1000 once in 200: -4.005 on average."""
+
+    def step(self, action):
+        if action[0] == 0:
+            return self.observe(), 0.5, True, False, {"expected": 0.5}
+        reward = -1000.0 if self.np_random.random() < 1 / 200 else 1.0
+        return self.observe(), reward, True, False, {"expected": -4.005}
