@@ -51,7 +51,7 @@ class ObsNorm(nn.Module):
             obs = obs.flatten(-mean.ndim).index_select(-1, self.varied)
             mean, std = mean.take(self.varied), std.take(self.varied)
         limit = self.limit  # one huge input would stall Adam for long after
-        return ((obs - mean).float() / std).clamp(-limit, limit)
+        return ((obs.to(mean.dtype) - mean).float() / std).clamp(-limit, limit)
 
     def update(self, obs: Tensor) -> None:
         """Takes in a batch. The first is provisional, since the observations of one reset tell little."""
