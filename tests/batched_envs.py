@@ -1,4 +1,4 @@
-"""Envs whose every transition is known without the scripts, as single copies and batched."""
+"""Envs whose every transition is known without the scripts, single and batched."""
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +15,7 @@ def legal(place):
 
 
 def rule(place, stride):
-    """(next place, reward, terminated, truncated), for one copy or many."""
+    """(next place, reward, terminated, truncated), for one env or many."""
     after = np.stack([place[..., 0] + stride, place[..., 1] + 1], -1).astype(np.float32)
     return after, 1.0 + stride + after[..., 0] / 8, after[..., 0] >= 4, after[..., 1] >= 3
 
@@ -101,7 +101,8 @@ class Ledger(gym.vector.VectorEnv):
     single_action_space = STRIDES
     settled = {}
 
-    def __init__(self, num_envs, mode="NextStep", first_seat=0):
+    def __init__(self, num_envs, mode="NextStep", first_seat=0, truncates=False):
+        self.truncates = truncates
         self.num_envs = num_envs
         self.same_step = mode == "SameStep"
         self.first_seat = first_seat
@@ -131,8 +132,7 @@ class Ledger(gym.vector.VectorEnv):
     def step(self, actions):
         live = ~self.over
         rewards = self.np_random.integers(-4, 5, (self.num_envs, 3)) * live[:, None]
-        luck = self.np_random.random(self.num_envs)
-        ended = live & (luck < 0.2)
+        ended = live & (self.np_random.random(self.num_envs) < 0.2)
         for game, decisions in enumerate(self.open):
             for player, decision in decisions.items():
                 decision[1] += rewards[game, player]
@@ -141,4 +141,4 @@ class Ledger(gym.vector.VectorEnv):
                 decisions.clear()
         self.over = ended & (not self.same_step)
         obs, info = self.deal()
-        return obs, rewards, ended & (luck < 0.1), ended & (luck >= 0.1), info
+        return obs, rewards, ended & (not self.truncates), ended & self.truncates, info

@@ -38,7 +38,7 @@ OBSERVATION_SPACES = {
 class Toy(gym.Env):
     """Random observations in episodes of 2 to 5 steps. Subclasses draw what is legal, and offer it in `place`.
 
-    `fault` breaks the contract from the copy's `fault_at`-th step on. `reuse` overwrites what it has handed out.
+    `fault` breaks the contract from the env's `fault_at`-th step on. `reuse` overwrites what it has handed out.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}

@@ -43,8 +43,8 @@ class Arena:
         self.args = envs.args
         firsts = []
         for attempt in range(2):  # of the first env alone
-            envs.map("rebuild", [self.args.seed + attempt], [False])
-            firsts.append(envs.map("start", [self.args.seed], [1], [True])[0].obs)
+            envs.map("rebuild", [attempt], [False])
+            firsts.append(envs.map("start", [0], [1], [True])[0].obs)
         self.draws_when_built = not np.array_equal(*firsts)
         self.records = self.args.eval_only and self.args.capture_video
         self.is_built = False
@@ -63,8 +63,8 @@ class Arena:
         while len(episodes) < self.args.eval_episodes:
             self.begin(len(episodes), unmasked)
             player.begin()
-            dealt_to = np.arange(self.args.eval_episodes - len(episodes)) % envs.num_envs
-            left = np.bincount(dealt_to, minlength=envs.num_envs)
+            each, spare = divmod(self.args.eval_episodes - len(episodes), envs.num_envs)
+            left = each + (np.arange(envs.num_envs) < spare)
             if envs.batched or self.draws_when_built:  # a batched env cannot reset one that was cut
                 left = left.clip(max=1)
             while left.any():
@@ -89,11 +89,12 @@ def column_means(episodes: list[Episode], columns: Iterable[str], label: str) ->
 
 
 def rank_of(episodes: list[Episode]) -> list[float]:
-    """Higher is better. Play that ends all its episodes comes before play that does not."""
-    return [
-        not any(episode["cut"] for episode in episodes),
-        float(np.mean([episode["return"] for episode in episodes])),
-    ]
+    """Higher is better. Play that stalls comes last, since it may only be putting off a cost.
+
+    An episode that is cut while it earns, as when a pole stays up, is no stall.
+    """
+    stalls = any(episode["cut"] and episode["return"] <= 0 for episode in episodes)
+    return [not stalls, float(np.mean([episode["return"] for episode in episodes]))]
 
 
 def summarise(episodes: list[Episode], log_info: tuple[str, ...], name: str) -> Scores:

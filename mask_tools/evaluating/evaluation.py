@@ -81,8 +81,8 @@ class Evaluator:
             return False not in played
         returns = [*self.extremes, *(episode["return"] for episodes in played.values() for episode in episodes)]
         luck = 3 * (max(returns) - min(returns)) / max(len(played[True]), 100)
-        all_ended, mean = rank_of(played[True])
-        return [all_ended, mean + luck] >= rank_of(played[False])
+        never_stalls, mean = rank_of(played[True])
+        return [never_stalls, mean + luck] >= rank_of(played[False])
 
     def in_a_game(self, agent: Any, arena: Arena) -> Evaluation:
         """The scores are against random play."""

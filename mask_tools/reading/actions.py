@@ -1,5 +1,6 @@
 """Translates discrete actions, and masks in any accepted form, between an env and flat arrays."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,19 @@ KEEP_THE_LARGEST = "A network has one output for each action: keep the largest s
 MOST_ACTIONS = 1_000_000  # in all the components of an action together
 
 
+def sizes_of(space: Any) -> np.ndarray:
+    """How many values each component of an action has, as floats, which no space overflows. Empty if not discrete."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(float)
+    if isinstance(space, spaces.MultiBinary):
+        return np.broadcast_to(2.0, math.prod(space.shape))
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer):  # as envpool gives some
+        return np.ravel(space.high.astype(float) - space.low + 1)
+    return np.zeros(0)
+
+
 def require_few_enough(space: Any) -> None:
-    if isinstance(space, spaces.Box):
-        size = np.sum(space.high - np.float64(space.low) + 1) if np.issubdtype(space.dtype, np.integer) else 0
-    else:
-        size = np.sum(getattr(space, "nvec", getattr(space, "n", 0)), dtype=np.float64)
-    if size > MOST_ACTIONS:
+    if (size := sizes_of(space).sum()) > MOST_ACTIONS:
         raise InputError(
             f"{space} needs {size:,.0f} outputs, and the limit is {MOST_ACTIONS:,}. Split the action into parts, as a "
             "MultiDiscrete, or make a quantity continuous"
@@ -32,21 +40,21 @@ class Actions:
     """Sees an action space as components of sizes `nvec`, and translates masks and actions."""
 
     def __init__(self, space: Any, mask_indices: bool = False) -> None:
-        self.binary = isinstance(space, spaces.MultiBinary)
-        self.note = ""  # on how the masks were read
-        if self.binary:
-            space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=np.int8)
-        if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer):  # as envpool gives some
-            require_few_enough(space)
-            space = spaces.MultiDiscrete(np.int64(space.high) - space.low + 1, space.dtype, start=space.low)
-        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            raise InputError(f"masks need Discrete, MultiDiscrete or MultiBinary, not {space}. Box: ddpg_bounded.py")
-        self.space: Any = space
+        require_few_enough(space)
+        self.nvec: list[int] = sizes_of(space).astype(int).tolist()
+        if not self.nvec:
+            raise InputError(
+                f"masks need Discrete, MultiDiscrete, MultiBinary or a Box of integers, not {space}. For a Box of "
+                "floats use ddpg_bounded.py"
+            )
+        self.space = space
         self.mask_indices = mask_indices
+        self.binary = isinstance(space, spaces.MultiBinary)
         self.discrete = isinstance(space, spaces.Discrete)
-        self.nvec: list[int] = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        self.note = ""  # on how the masks were read
         self.size = sum(self.nvec)
-        self.start = np.ravel(space.start)  # each component's first action, in the env's own numbering
+        first = np.zeros(space.shape) if self.binary else space.low if isinstance(space, spaces.Box) else space.start
+        self.start = np.ravel(first).astype(np.int64)  # each component's first action, in the env's own numbering
         self.offsets = np.cumsum([0, *self.nvec[:-1]])  # where each component begins in a flat mask
 
     def to_env(self, indices: np.ndarray) -> Any:
@@ -56,26 +64,18 @@ class Actions:
             return action if self.space.dtype == np.int64 else self.space.dtype.type(action)
         return (indices + self.start).astype(self.space.dtype).reshape(indices.shape[:-1] + self.space.shape)
 
-    def allows(self, mask: np.ndarray, action: Any) -> bool:
-        """Whether one copy's mask allows an action in the env's own numbering."""
-        return bool(mask[np.ravel(action) - self.start + self.offsets].all())
-
     def require_same_size(self, space: Any) -> None:
-        if self.binary:
-            now = [2] * int(np.prod(space.shape))
-        else:
-            now = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        if now != self.nvec:
+        if sizes_of(space).tolist() != self.nvec:
             raise InputError(f"the action space was of size {self.nvec} and is now {space}. {KEEP_THE_LARGEST}")
 
-    def mask(self, raw: Any, copies: np.ndarray | None = None) -> np.ndarray:
-        """A new flat bool array from a mask in any of the accepted forms. With `copies`, one for each of those."""
-        if self.mask_indices and copies is None:
+    def mask(self, raw: Any, which: np.ndarray | None = None) -> np.ndarray:
+        """A new flat bool array from a mask in any of the accepted forms. With `which`, one for each of those."""
+        if self.mask_indices and which is None:
             return self.mask_from_indices(raw)
-        values = as_array(raw, copies)
-        if copies is not None and (self.mask_indices or values.dtype == object):
+        values = as_array(raw, which)
+        if which is not None and (self.mask_indices or values.dtype == object):
             return np.array([self.mask(row) for row in values])
-        batch = () if copies is None else values.shape[:1]
+        batch = () if which is None else values.shape[:1]
         if values.shape != (*batch, self.size) or values.dtype == object:
             values = self.flatten(values, batch)
         mask = values.astype(bool)
@@ -123,14 +123,8 @@ class Actions:
         """For each component, (..., len(nvec))."""
         return np.logical_or.reduceat(mask, self.offsets, -1)
 
-    def has_choice(self, mask: np.ndarray, required: bool = True) -> bool:
-        """Whether any action is legal."""
-        has_choice = bool(self.any_legal(mask).all())
-        if required and not has_choice:
-            raise InputError(EMPTY_MASK)
-        return has_choice
-
     def checked_mask(self, raw: Any) -> np.ndarray:
         mask = self.mask(raw)
-        self.has_choice(mask)
+        if not self.any_legal(mask).all():
+            raise InputError(EMPTY_MASK)
         return mask

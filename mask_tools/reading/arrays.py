@@ -8,24 +8,29 @@ from torch import Tensor
 from mask_tools.errors import InputError
 
 
-def as_array(raw: Any, copies: np.ndarray | None = None) -> np.ndarray:
-    """For a batched env, `copies` is a (num_envs,) bool array that says whose parts of `raw` are wanted."""
+def as_array(raw: Any, which: np.ndarray | None = None) -> np.ndarray:
+    """For a batched env, `which` is a (num_envs,) bool array that says whose parts of `raw` are wanted."""
     try:
         array = raw.numpy(force=True) if isinstance(raw, Tensor) else np.asarray(raw)
     except ValueError:  # parts of different sizes
         array = np.array(raw, object)
-    if copies is not None and array.shape[:1] != copies.shape:
-        raise InputError(f"expected a row for each of {len(copies)} copies, found the shape {array.shape}")
-    return array if copies is None else array[copies]
+    if which is not None and array.shape[:1] != which.shape:
+        raise InputError(f"expected a row for each of {len(which)} envs, found the shape {array.shape}")
+    return array if which is None else array[which]
 
 
 def part_of(batch: Any, index: int) -> Any:
-    """One copy's part of a batched observation or info."""
+    """One env's part of a batched observation or info."""
     if isinstance(batch, dict):
         return {key: part_of(value, index) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):  # making an array of it for each copy would take quadratic time
+    if isinstance(batch, list | tuple):  # making an array of it for each env would take quadratic time
         return batch[index]
     return as_array(batch)[index] if as_array(batch).ndim else batch
+
+
+def as_scalar(raw: Any) -> Any:
+    """The number in an array or tensor that holds just one. Anything else stays as it is."""
+    return as_array(raw).flat[0] if isinstance(raw, np.ndarray | Tensor) and as_array(raw).size == 1 else raw
 
 
 def as_reward(raw: Any) -> float:

@@ -63,20 +63,18 @@ def find_mask(env: Any, obs: Any, info: dict[str, Any], parse: Callable[[Any], n
     return next(iter(found))
 
 
-def read_mask(
-    source: str, env: Any, obs: Any, info: dict[str, Any], actions: Actions, copies: Any = None
-) -> np.ndarray:
+def read_mask(source: str, env: Any, obs: Any, info: dict[str, Any], actions: Actions, which: Any = None) -> np.ndarray:
     if source == "none":
-        actions.require_same_size(env.action_space if copies is None else env.single_action_space)
+        actions.require_same_size(env.action_space if which is None else env.single_action_space)
         return np.ones(actions.size, bool)
     raw = look_up(source, env, obs, info)
     if raw is None:
         raise InputError(f"the mask is missing from {source}, where it was after the first reset")
     try:
-        return actions.mask(raw, copies)
+        return actions.mask(raw, which)
     except InputError:
         # If the space has changed too, that is the cause.
-        actions.require_same_size(env.action_space if copies is None else env.single_action_space)
+        actions.require_same_size(env.action_space if which is None else env.single_action_space)
         raise
 
 

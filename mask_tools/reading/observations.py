@@ -11,6 +11,8 @@ from mask_tools.errors import InputError
 from mask_tools.reading.arrays import as_array
 from mask_tools.reading.places import MASK_KEYS, pick
 
+MOST_INPUTS = 10_000_000  # of a Dict or Tuple, in which a Discrete counts once for each of its values
+
 
 def is_array(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape != ()
@@ -21,6 +23,11 @@ class Joined(spaces.Box):
 
     def __init__(self, entries: dict[str, Any]) -> None:
         size = spaces.flatdim(spaces.Tuple(entries.values()))
+        if size > MOST_INPUTS:
+            raise InputError(
+                f"the observation would be {size:,} inputs, and the limit is {MOST_INPUTS:,}. A Discrete takes one "
+                "for each of its values: give a quantity as a Box"
+            )
         super().__init__(-np.inf, np.inf, (size,), np.float32)
         self.shapes = {
             name: part.shape if is_array(part) else (spaces.flatdim(part),) for name, part in entries.items()
@@ -60,7 +67,7 @@ class Entry:
         elif self.discrete:
             self.sizes = space.nvec
 
-    def read(self, obs: Any, copies: np.ndarray | None) -> Any:
+    def read(self, obs: Any, which: np.ndarray | None) -> Any:
         raw = pick(obs, self.name) if self.name else obs
         if type(raw) is int and raw in self.numbers:  # the usual Discrete value needs none of the array checks
             return np.int64(raw - self.numbers.start)
@@ -68,8 +75,8 @@ class Entry:
             raise InputError(f"{self.title} is missing")
         if self.shape is None:  # Text and the like
             return np.asarray(spaces.flatten(self.space, raw))
-        given = as_array(raw, copies)
-        shape = self.shape if copies is None else (len(given), *self.shape)
+        given = as_array(raw, which)
+        shape = self.shape if which is None else (len(given), *self.shape)
         if given.shape != shape:
             # A flat array can be reshaped. One of any other shape may be transposed.
             if given.size != math.prod(shape) or given.squeeze().ndim > 1:
@@ -103,19 +110,19 @@ class Observations:
         self.has_image = any(part.dtype == np.uint8 and len(part.shape) == 3 for part in parts.values())
 
     def __call__(self, obs: Any) -> np.ndarray:
-        """For a loaded policy. In training, `Envs` checks the values of all copies at once."""
+        """For a loaded policy. In training, `Envs` checks the values of all envs at once."""
         value = self.convert(obs)
         if not np.isfinite(value).all():
             raise InputError("the observation holds NaN or infinity")
         return value
 
-    def convert(self, obs: Any, copies: np.ndarray | None = None) -> np.ndarray:
+    def convert(self, obs: Any, which: np.ndarray | None = None) -> np.ndarray:
         if self.single_entry:
-            return self.entries[0].read(obs, copies)
+            return self.entries[0].read(obs, which)
         parts = []
         for entry in self.entries:
-            value = entry.read(obs, copies)
-            value = value.reshape(-1) if copies is None else value.reshape(len(value), -1)
+            value = entry.read(obs, which)
+            value = value.reshape(-1) if which is None else value.reshape(len(value), -1)
             parts.append(one_hot(value, entry.sizes.ravel()) if entry.discrete else value)
         joined = np.concatenate(parts, -1)  # one-hot parts are bools, so they widen no other part's dtype
         return joined.astype(np.float32) if self.has_image and joined.itemsize > 4 else joined

@@ -43,7 +43,7 @@ def checked(args: Args) -> Args:
         flag, value = as_flag(field.name), getattr(args, field.name)
         if isinstance(value, np.generic):
             raise InputError(f"{flag} is a NumPy scalar, which a checkpoint cannot hold: pass value.item()")
-        if field.type is int and isinstance(value, float):
+        if field.type in (int, "int") and isinstance(value, float):
             if not value.is_integer():
                 raise InputError(f"{flag} must be a whole number such as 1000 or 1e9, not {value}")
             setattr(args, field.name, int(value))
@@ -82,7 +82,8 @@ def require_memory(what: str, size: float, remedy: str) -> None:
 
 def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal: np.ndarray) -> None:
     """Of a plain network, and of a rollout whose steps are like `obs` and `legal`, in a script that has these."""
-    shares_weights = args.form in ("items", "team")  # so the size of the observation costs none
+    # Where weights are shared between items, agents or pixels, the size of the observation costs none.
+    shares_weights = args.form in ("items", "team") or getattr(args, "cnn", "none") != "none"
     inputs, outputs = 1 if shares_weights else spaces.flatdim(form.observations.space), form.outputs
     weights = sum(a * b for a, b in pairwise([inputs, *getattr(args, "hidden_sizes", ()), outputs]))
     if weights > MOST_WEIGHTS:

@@ -29,7 +29,7 @@ TRAINING, EVALUATION, BUILDING = range(3)  # the last number of a seed, which ke
 NO_NEXT_MASK = (
     "a time limit cut the episode, and its last state has no legal action or none can be read, so its value is not "
     "known. Give that state's mask in the observation or info, to each player of a game. If it is a dead end, report "
-    "it as terminated"
+    "it as terminated, or add --end-on-empty-mask"
 )
 
 
@@ -82,8 +82,6 @@ class Envs:
         while len(self.steppers) < self.num_envs and not self.batched:
             self.add_env(False)
         self.restart([args.seed, global_step, TRAINING])  # so a resumed run gets new seeds
-        if any(form.nvec != self.nvec for form in self.query("form")):
-            raise InputError(f"the envs' action spaces differ: {self.query('action_space')}. {KEEP_THE_LARGEST}")
 
     def add_env(self, records: bool) -> None:
         # The same on a resume, so that an env which draws its problem when it is built draws the same one again.
@@ -109,6 +107,12 @@ class Envs:
         is_partial = isinstance(self.form, Conditional) and not self.form.asks
         tolerant = self.args.allow_illegal or is_partial or not self.checks_actions
         reports = self.map("start", self.seeds, repeat(max_steps), repeat(tolerant))
+        for form in self.query("form"):
+            if form.nvec != self.nvec or spaces.flatdim(form.observations.space) != spaces.flatdim(self.obs_space):
+                raise InputError(
+                    f"the envs differ in size: one has {form.observation_space} and {form.action_space}, the first "
+                    f"{self.form.observation_space} and {self.action_space}. {KEEP_THE_LARGEST}"
+                )
         torch.manual_seed(self.rng.integers(2**31))
         self.waiting = Waiting(self.num_envs, self.num_players)
         self.seat_is_told = np.arange(self.num_envs) % 2 == 0

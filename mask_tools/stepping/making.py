@@ -58,11 +58,14 @@ def make_env(env_id: str, kwargs: dict[str, Any], **offered: int) -> Any:
             env = pettingzoo.make("aec", name, **kwargs)
         else:
             env = gym.make(name, **kwargs)
+    except InputError:
+        raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"cannot make --env-id {env_id}: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
         package = sys.modules.get(re.split("[.:]", env_id)[0])
-        is_not_there = isinstance(error, ModuleNotFoundError) and env_id.startswith(error.name or "?")
+        lacking = error.name if isinstance(error, ModuleNotFoundError) else None
+        is_not_there = env_id.startswith((f"{lacking}.", f"{lacking}:"))  # unlike a module that the env imports
         if package and (is_not_there or isinstance(error, gym.error.UnregisteredEnv)):
             message += (
                 f"\nIt was looked up in {package}, which hides any other module of that name. If that is not the one "

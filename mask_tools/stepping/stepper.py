@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mask_tools.errors import IllegalAction, InputError
+from mask_tools.reading.arrays import as_scalar
 from mask_tools.reading.complaints import complaints
 from mask_tools.reading.forms import FORMS, Form, Info
 from mask_tools.reading.places import attribute
@@ -101,7 +102,10 @@ class Stepper:
             raise InputError(f"step returns {len(answer)} values and not 5, as in the old gym API")
         obs, reward, terminated, truncated, self.info = self.in_order(answer)
         if self.steps_to_watch > 0:
-            self.watch_turns()
+            if self.batch_size and (terminated[0] or truncated[0]):  # it resets itself, and so any counter of turns
+                self.turns_seen = {}
+            else:
+                self.watch_turns()
         return obs, reward, terminated, truncated
 
     def in_order(self, answer: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -139,12 +143,11 @@ class Stepper:
 
     def episode(self, returns: list[float], length: int, cut: bool, info: Info) -> Episode:
         """`returns` has one for each seat."""
-        missing = [key for key in self.args.log_info if key not in info]
-        if missing:  # no error, since some keys come and go
+        if missing := [key for key in self.args.log_info if key not in info]:  # no error: some keys come and go
             warnings.warn(f"--log-info {missing} is not in an episode's last info, {list(info)}", stacklevel=1)
-        logged = {info_column(key): info.get(key) for key in self.args.log_info}
+        logged = {info_column(key): as_scalar(info.get(key)) for key in ("win", *self.args.log_info)}
         own = {"return": returns[0], "by seat": returns, "length": length, "cut": cut}
-        return {"win": info.get("win")} | logged | own
+        return logged | own
 
     def query(self, name: str, args: tuple[Any, ...]) -> Any:
         value = getattr(self, name) if hasattr(self, name) else attribute(self.env, name)

@@ -16,13 +16,13 @@ def is_envpool(info: dict[str, Any]) -> bool:
 
 
 def in_order_of_env_id(answer: tuple[Any, ...], num_envs: int) -> tuple[Any, ...]:
-    """What `reset` or `step` returned, with row i for copy i. Threads may finish in any order; actions go by id."""
+    """What `reset` or `step` returned, with row i for env i. Threads may finish in any order; actions go by id."""
     info = answer[-1]
     if "env_id" not in info:
         return answer
     ids = as_array(info["env_id"])
-    copies = np.arange(num_envs)
-    if ids.dtype.kind not in "iu" or np.array_equal(ids, copies) or not np.array_equal(np.sort(ids, None), copies):
+    in_order = np.arange(num_envs)
+    if ids.dtype.kind not in "iu" or np.array_equal(ids, in_order) or not np.array_equal(np.sort(ids, None), in_order):
         return answer  # in order already, or the key means something else
     return reordered(answer, np.argsort(ids, None))
 

@@ -1,12 +1,16 @@
 """Every place and form of a flat mask, in every script that reads one. The envs raise on an illegal action."""
 
+import json
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
-from scripts import DQN, MASKED_PPO, PPO_FULL, PPO_MASK, SELFPLAY, checkpoint, each, episodes, fingerprint
+from scripts import DQN, MASKED_PPO, PPO_FULL, PPO_MASK, SELFPLAY, checkpoint, each, episodes, fingerprint, scalars
 
-import ppo_mask
+from mask_tools.errors import InputError
+from mask_tools.reading.actions import Actions
 
 MASKED = [PPO_MASK, PPO_FULL, DQN]  # one for each stepper
 
@@ -43,9 +47,7 @@ def test_a_method_is_found_under_wrappers_and_the_outermost_wins(script, outer, 
 
 @each(MASKED)
 def test_two_masks_that_disagree_ask_which(script, tmp_path):
-    with pytest.raises(
-        script.module.InputError, match=r"method:action_masks and obs:action_mask disagree.*--mask-source"
-    ):
+    with pytest.raises(InputError, match=r"method:action_masks and obs:action_mask disagree.*--mask-source"):
         script.train_flat(tmp_path, "two_masks")
     assert script.train_flat(tmp_path, "two_masks", mask_source="obs:action_mask")["global_step"] >= 64
 
@@ -62,13 +64,13 @@ def test_two_masks_that_disagree_ask_which(script, tmp_path):
         ({"form": "additive"}, {}, "zeros and ones, 1 for legal, found 6 values .*-inf"),
         ({"form": "indices"}, {}, "found 3 values .*--mask-indices"),
         ({"form": "int8"}, {"mask_indices": True}, r"--mask-indices expects distinct actions of Discrete\(6\)"),
-        ({"place": "info", "fault": "missing", "fault_at": 1}, {}, "step 3: the mask is missing from info:action_mask"),
-        ({"fault": "empty", "fault_at": 0}, {}, "env copy 0, step 0: the mask is empty.* Allow one value"),
-        ({"fault": "empty", "fault_at": 1}, {"async_envs": True}, "env copy 0, step 3: the mask is empty"),
+        ({"place": "info", "fault": "missing", "fault_at": 1}, {}, "step 0: the mask is missing from info:action_mask"),
+        ({"fault": "empty", "fault_at": 0}, {}, "env 0, step 0: the mask is empty.* Allow one value"),
+        ({"fault": "empty", "fault_at": 1}, {"async_envs": True}, "env 0, step 3: the mask is empty"),
     ],
 )
 def test_a_missing_or_wrong_mask_is_an_error_that_says_what_helps(script, env, flags, message, tmp_path):
-    with pytest.raises(script.module.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         script.train_flat(tmp_path, env=env, **flags)
 
 
@@ -81,7 +83,7 @@ def test_training_unmasked_must_be_asked_for(script, tmp_path):
     assert toy_envs.Tolerant.forbidden > 10
 
 
-@each(MASKED)
+@each([PPO_MASK, PPO_FULL])  # DQN needs the mask after a time limit
 def test_an_empty_mask_is_fine_at_the_end_of_an_episode(script, tmp_path):
     assert np.isfinite(script.train_flat(tmp_path, env={"fault": "empty_at_end"})["eval_return_mean"])
 
@@ -127,6 +129,51 @@ def test_multibinary_takes_two_entries_a_bit(script, tmp_path):
     assert policy(np.zeros(3), [0, 1, 1, 0, 0, 1]).tolist() == [1, 0, 1]
 
 
+class Numbered(gym.ActionWrapper):
+    """The same actions as a Box of integers that starts at `low`."""
+
+    def __init__(self, env, low, dtype):
+        super().__init__(env)
+        self.low = low
+        high = np.ravel(env.nvec) - 1 + low
+        self.action_space = spaces.Box(low, high.astype(dtype).reshape(env.action_space.shape), dtype=dtype)
+
+    def action(self, action):
+        assert self.action_space.contains(action)
+        return (action.astype(int) - self.low)[()]
+
+
+def numbered(low, dtype, game, **kwargs):
+    env = Numbered(toy_envs.Conditional(**kwargs), low, dtype)
+    return toy_envs.Solo(env) if game else env
+
+
+@pytest.mark.parametrize(
+    ("script", "space", "low", "dtype"),
+    [
+        *((script, {"nvec": [3, 2]}, -1, "int32") for script in MASKED_PPO),
+        (PPO_MASK, {"nvec": [256]}, 0, "uint8"),
+        (DQN, {"n": 6}, 2, "int32"),
+    ],
+)
+def test_a_box_of_integers_gives_the_run_of_the_discrete_space(script, space, low, dtype, tmp_path):
+    kwargs = json.dumps(space | {"low": low, "dtype": dtype, "game": script is SELFPLAY})
+    script.train(tmp_path / "box", env_id=f"{__name__}:numbered", env_kwargs=kwargs)
+    script.train(tmp_path / "plain", "Conditional", space)
+    assert fingerprint(tmp_path / "box") == fingerprint(tmp_path / "plain")
+    nvec = space.get("nvec", [6])
+    only_the_last = np.concatenate([np.arange(n) == n - 1 for n in nvec])
+    action = script.module.load(tmp_path / "box")(np.zeros(3), only_the_last)
+    assert action.dtype == dtype and action.ravel().tolist() == [low + n - 1 for n in nvec]
+
+
+def test_a_box_of_integers_needs_no_mask_if_that_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy_envs.Conditional, "allows", lambda *_: True)
+    flags = {"env_id": f"{__name__}:numbered", "env_kwargs": '{"low": 1, "dtype": "int32", "game": false}'}
+    PPO_MASK.train(tmp_path, mask_source="none", **flags)
+    assert set(scalars(tmp_path)["masks/legal_share"]) == {1}
+
+
 @each([*MASKED_PPO, DQN])
 def test_a_loaded_policy_obeys_and_checks_the_mask(script, tmp_path):
     script.train_flat(tmp_path)
@@ -135,13 +182,13 @@ def test_a_loaded_policy_obeys_and_checks_the_mask(script, tmp_path):
     if script is not DQN:
         assert {policy(np.zeros(3), [0, 1, 0, 1, 0, 0], deterministic=False) for _ in range(100)} == {1, 3}
     for mask, message in (([0] * 6, "empty"), ([1] * 5, "expected a mask of 6"), (None, "found None")):
-        with pytest.raises(script.module.InputError, match=message):
+        with pytest.raises(InputError, match=message):
             policy(np.zeros(3), mask)
 
 
 def test_ragged_parts_of_the_wrong_sizes_are_refused_even_if_their_total_fits():
-    with pytest.raises(ppo_mask.InputError, match=r"of sizes \[3, 2\], found \[2, 3\]"):
-        ppo_mask.Actions(spaces.MultiDiscrete([3, 2])).mask([[1, 0], [1, 0, 0]])
+    with pytest.raises(InputError, match=r"of sizes \[3, 2\], found \[2, 3\]"):
+        Actions(spaces.MultiDiscrete([3, 2])).mask([[1, 0], [1, 0, 0]])
 
 
 def test_a_method_that_needs_an_argument_is_not_taken_for_the_mask(tmp_path):
@@ -150,5 +197,5 @@ def test_a_method_that_needs_an_argument_is_not_taken_for_the_mask(tmp_path):
 
 
 def test_a_mask_under_another_name_is_shown_and_a_file_name_does_for_a_module(tmp_path):
-    with pytest.raises(ppo_mask.InputError, match=r"its info is \{'legal': array"):
+    with pytest.raises(InputError, match=r"its info is \{'legal': array"):
         PPO_MASK.train(tmp_path, env={"place": "info", "key": "legal"}, env_id="toy_envs.py:Masked")

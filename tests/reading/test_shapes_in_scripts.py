@@ -1,8 +1,7 @@
-"""What the scripts do themselves about an env's shape: masks, nested keys, wrappers, hot seats and moving Boxes."""
+"""What the scripts do themselves about an env's shape: masks, nested keys, wrappers and moving Boxes."""
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,9 @@ import shape_envs
 from gymnasium import spaces
 from scripts import DDPG, DQN, PPO_BOUNDED, PPO_FULL, PPO_MASK, SELFPLAY, each, episodes, fingerprint
 
-from ppo_mask import Actions, InputError, Observations
+from mask_tools import InputError
+from mask_tools.reading.actions import Actions
+from mask_tools.reading.observations import Observations
 
 ONE_PLAYER = [PPO_MASK, PPO_FULL, DQN]
 BOUNDED = [DDPG, PPO_BOUNDED]
@@ -95,17 +96,14 @@ def test_a_nested_mask_never_reaches_the_network():
 
 @each([PPO_MASK])
 def test_wrappers_get_their_keywords_and_a_resume_needs_the_same_ones(script, tmp_path):
-    name, source = ("BoxEdited", {"bounds_source": "space"}) if script in BOUNDED else ("Doors", {})
-    script.train_flat(tmp_path, **named(name, limit(2)), **source)
+    script.train_flat(tmp_path, **named("Doors", limit(2)))
     before = fingerprint(tmp_path)
     assert {episode["length"] for episode in episodes(tmp_path)} == {"2"}
     for wrappers in ([], [limit(1)], [limit(2), STACK]):
-        with pytest.raises(
-            script.module.InputError, match=r'trained with .*TimeLimit\{"max_episode_steps": 2\}\', not'
-        ):
-            script.train_flat(tmp_path, **named(name, *wrappers), **source, resume=True)
+        with pytest.raises(InputError, match=r'trained with .*TimeLimit\{"max_episode_steps": 2\}\', not'):
+            script.train_flat(tmp_path, **named("Doors", *wrappers), resume=True)
     assert fingerprint(tmp_path) == before
-    result = script.train_flat(tmp_path, **named(name, limit(2)), **source, resume=True, total_timesteps=128)
+    result = script.train_flat(tmp_path, **named("Doors", limit(2)), resume=True, total_timesteps=128)
     assert result["global_step"] >= 128
 
 
@@ -134,49 +132,60 @@ def test_a_wrapper_that_cannot_be_applied_is_named(wrapper, cause, tmp_path):
 
 def test_a_second_wrapper_flag_does_not_silently_replace_the_first(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["ppo_mask.py", "--env-wrapper", limit(2), "--env-wrapper", STACK])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # so that it is put back
     with pytest.raises(InputError, match="give --env-wrapper once"):
-        PPO_MASK.module.parse_args()
-
-
-@each(ONE_PLAYER)
-def test_a_one_player_script_warns_of_a_hot_seat_game_and_not_of_a_clock(script, tmp_path):
-    with pytest.warns(UserWarning, match="`current_player` alternates.*mask_tools.doctor"):
-        script.train_flat(tmp_path / "game", **named("Matches"))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        script.train_flat(tmp_path / "clock", **named("Wanderer"))
-
-
-def test_the_mover_in_info_is_noticed_and_self_play_is_not_warned(tmp_path):
-    with pytest.warns(UserWarning, match="`to_play` alternates"):
-        PPO_MASK.train(tmp_path / "alone", **named("MoverInInfo"))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        DQN.train(tmp_path / "dqn", **named("Matches", "mask_tools:HotSeat"))
-        SELFPLAY.train(tmp_path / "ppo", **named("MoverInInfo", "mask_tools:HotSeat"))
+        PPO_MASK.module.Args.from_command_line()
 
 
 @each(BOUNDED)
 @pytest.mark.parametrize("name", ["BoxReplaced", "BoxEdited"])
 def test_a_box_that_moves_is_followed_and_is_an_error_if_said_to_be_fixed(script, name, tmp_path):
     assert script.train(tmp_path / "space", **named(name), bounds_source="space")["eval_return_mean"] > 0
-    with pytest.raises(script.module.InputError, match=r"Box has moved.*--bounds-source space"):
+    with pytest.raises(InputError, match=r"Box has moved.*--bounds-source space"):
         script.train(tmp_path / "none", **named(name), bounds_source="none")
 
 
 @each([PPO_MASK, DDPG])
 @pytest.mark.parametrize("name", ["Bare", "FourValues", "NoSeed", "NoInfo", "Relay", "SideBySide", "NeedsConfig"])
 def test_a_message_about_an_env_points_to_the_doctor_and_says_how_to_get_it(script, name, tmp_path):
-    with pytest.raises(script.module.InputError, match=r"mask_tools.doctor.*pip install") as refusal:
+    with pytest.raises(InputError, match=r"mask_tools.doctor.*pip install") as refusal:
         script.train(tmp_path, **named(name))
     assert ("--env-kwargs" in str(refusal.value)) == (name == "NeedsConfig")
 
 
-@pytest.mark.parametrize("env_id", ["envs.mine:Mine", "envs:Mine-v0"])
-def test_a_users_folder_that_our_envs_hides_is_explained(env_id, tmp_path, monkeypatch):
+@pytest.mark.parametrize("env_id", ["envs.mine:Mine", "envs:Mine-v0", "envs.maze:MazeEnv"])
+def test_a_users_folder_that_our_envs_hides_is_refused(env_id, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     Path("envs").mkdir()  # with no __init__.py, any real package of that name wins
     Path("envs/mine.py").write_text("from shape_envs import Doors as Mine")
-    with pytest.raises(
-        InputError, match=r"envs.__init__\.py.*hides any other module.*give your folder an __init__\.py"
-    ):
+    Path("envs/maze.py").write_text("from shape_envs import Doors as MazeEnv")
+    with pytest.raises(InputError, match=r"envs.__init__\.py.*an __init__\.py"):
         PPO_MASK.train(tmp_path / "run", env_id=env_id)
+
+
+@pytest.mark.parametrize("lacking", ["no_such_simulator", "depot"])  # the second begins like the env's own name
+def test_a_module_that_the_env_lacks_is_named_alone(lacking, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    package = tmp_path / f"depots_{lacking}"
+    package.mkdir()
+    (package / "__init__.py").touch()
+    (package / "yard.py").write_text(f"import {lacking}")
+    with pytest.raises(InputError, match=f"No module named '{lacking}' .*yard.py:1") as refusal:
+        PPO_MASK.train(tmp_path / "run", env_id=f"{package.name}.yard:Yard")
+    assert "__init__.py" not in str(refusal.value)
+
+
+def through_shimmy():
+    import pyspiel
+    import shimmy
+
+    return shimmy.OpenSpielCompatibilityV0(pyspiel.load_game("tic_tac_toe"))
+
+
+@pytest.mark.parametrize(("script", "wrappers"), [(DQN, ()), (SELFPLAY, ()), (PPO_MASK, ("mask_tools:Versus",))])
+def test_openspiel_through_shimmy_is_refused_with_the_adapter_to_use(script, wrappers, tmp_path):
+    pytest.importorskip("pyspiel")
+    pytest.importorskip("shimmy")
+    with pytest.raises(InputError, match=r"wrong rewards.*mask_tools\.OpenSpiel"):
+        script.train(tmp_path, env_id=f"{__name__}:through_shimmy", env_kwargs="{}", env_wrapper=wrappers)

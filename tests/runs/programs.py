@@ -15,8 +15,9 @@ import pytest
 import torch
 from scripts import SELFPLAY, command_line
 
+from mask_tools.errors import errors_as_messages
 from mask_tools.runs import signals
-from mask_tools.stepping import all_copies, workers
+from mask_tools.stepping import envs, workers
 
 PATIENCE = 60  # seconds, and less than a hung env sleeps
 
@@ -28,10 +29,15 @@ def wrapped(script, wrapper, **keywords):
 
 
 def main(script, words):
-    """The script's own `__main__` block."""
+    """The script's own `__main__` block. Its hook for uncaught errors is taken back, so this stands in for that."""
     source = script.path.read_text()
-    with mock.patch.object(sys, "argv", [str(script.path), *words]):
+    with mock.patch.multiple(sys, argv=[str(script.path), *words], excepthook=sys.excepthook), errors_as_messages():
         exec(source[source.index('if __name__ == "__main__":') :], vars(script.module) | {"__name__": "__main__"})
+
+
+def parse(script, *words):
+    with mock.patch.multiple(sys, argv=["script", *map(str, words)], excepthook=sys.excepthook):
+        return script.module.Args.from_command_line()
 
 
 def again(script, run_dir, env_id, **flags):
@@ -59,7 +65,7 @@ class Program:
             os.dup2(other_end, 2)
             sys.stdout = sys.stderr = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
             signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
-            signals.GRACE_SECONDS = all_copies.GRACE_SECONDS = workers.GRACE_SECONDS = grace
+            signals.GRACE_SECONDS = envs.GRACE_SECONDS = workers.GRACE_SECONDS = grace
             prepare()
             main(script, command_line(flags))
 

@@ -15,9 +15,11 @@ import torch
 import toy_envs
 from gymnasium import spaces
 
+from mask_tools import make_env
+
 
 def make(toy, game, wrapper, **keywords):
-    env = globals()[wrapper](getattr(toy_envs, toy)(), **keywords)
+    env = globals()[wrapper](make_env(toy if ":" in toy else f"toy_envs:{toy}", {}), **keywords)
     return toy_envs.Solo(env) if game else env
 
 

@@ -1,12 +1,9 @@
 """The scripts as programs: copied, killed, signalled and tracked."""
 
-import json
 import os
 import shutil
 import signal
-import sys
 
-import pytest
 from scripts import (
     DQN,
     PPO_BOUNDED,
@@ -18,7 +15,6 @@ from scripts import (
     episodes,
     fingerprint,
     finish,
-    scalars,
     start,
     wait_for,
 )
@@ -70,29 +66,3 @@ def test_a_local_envs_folder_that_hides_ours_is_named_without_a_traceback(tmp_pa
     code, output = finish(start([PPO_MASK.path, "--no_cuda"], tmp_path))
     assert code == 1 and "Traceback" not in output
     assert output.startswith("error: cannot make") and f"{tmp_path}/envs/__init__.py" in output and "hides" in output
-
-
-def test_wandb_gets_the_returns_and_a_resumed_run_keeps_its_id(tmp_path):
-    words = [PPO_MASK.path, *command_line(PPO_MASK.flags("run", track=True, capture_video=True))]
-    code, output = finish(start(words, tmp_path))
-    assert code == 0, output
-    [folder] = tmp_path.glob("wandb/offline-run-*")
-    code, output = finish(
-        start(["-m", "wandb", "leet", "history", "--keys", "charts/episodic_return", folder], tmp_path)
-    )
-    assert code == 0, output
-    logged = [row["charts/episodic_return"] for row in json.loads(output)["rows"]]
-    assert logged and logged == pytest.approx(scalars(tmp_path / "run")["charts/episodic_return"])
-    assert list(folder.glob("files/media/videos/*.mp4"))
-
-    code, output = finish(start([*words, "--resume", "--total-timesteps", "128", "--no-capture-video"], tmp_path))
-    assert code == 0, output
-    ids = [path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/offline-run-*")]
-    assert ids == [checkpoint(tmp_path / "run")["wandb_id"]] * 2
-
-
-def test_a_wandb_that_cannot_start_is_named_and_leaves_the_folder_free(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(PPO_MASK.module.InputError, match=r"--track failed: .*WANDB_MODE=offline"):
-        PPO_MASK.train(tmp_path / "run", track=True)
-    assert not (tmp_path / "run").exists()

@@ -14,6 +14,10 @@ import torch
 from programs import Program, advised_words, main, wrapped
 from scripts import ALL, DDPG, DQN, PPO_MASK, checkpoint, each, episodes
 
+from mask_tools import InputError, Run
+from mask_tools.runs.signals import StopSignals
+from mask_tools.stepping.workers import GRACE_SECONDS
+
 
 class Fault(NamedTuple):
     env: dict
@@ -23,16 +27,16 @@ class Fault(NamedTuple):
     traceback: bool = False
 
 
-IN_THE_ENV = ("ConnectionError", "run_envs.py", "env copy ")
+IN_THE_ENV = ("ConnectionError", "run_envs.py", "This came from env ")
 FAULTS = {
     "raises": Fault({"how": "raise"}, False, 1, (*IN_THE_ENV, "the simulator went away"), traceback=True),
-    "worker dies": Fault({"how": "die"}, True, 1, ("env copy 1, step", "died with exit code 3")),
+    "worker dies": Fault({"how": "die"}, True, 1, ("env 1, step", "died with exit code 3")),
     "SIGHUP": Fault({"signum": SIGHUP}, False, 129),
     "worker raises": Fault({"how": "raise"}, True, 1, (*IN_THE_ENV, "the simulator went away"), traceback=True),
     "unpicklable": Fault({"how": "unpicklable"}, True, 1, (*IN_THE_ENV, "_thread.lock"), traceback=True),
-    "worker killed": Fault({"how": "killed"}, True, 1, ("env copy 1, step", "died with exit code -9")),
-    "worker exits": Fault({"how": "exit"}, True, 1, ("env copy 1, step", "died with exit code 0")),
-    "NaN reward": Fault({"how": "nan"}, True, 1, ("env copy 1, step", "the reward is nan")),
+    "worker killed": Fault({"how": "killed"}, True, 1, ("env 1, step", "died with exit code -9")),
+    "worker exits": Fault({"how": "exit"}, True, 1, ("env 1, step", "died with exit code 0")),
+    "NaN reward": Fault({"how": "nan"}, True, 1, ("env 1, step", "the reward is nan")),
     "huge observation": Fault({"how": "huge"}, False, 1, ("the observation holds", "a huge number")),
     "SIGHUP to all": Fault({"signum": SIGHUP, "group": True}, True, 129),
     "SIGTERM to all": Fault({"signum": SIGTERM, "group": True}, True, 143),
@@ -59,7 +63,7 @@ def test_a_fault_saves_the_last_update_and_its_advice_finishes_the_run(script, n
     assert code == fault.code, output
     assert [words for words in fault.says if words not in output] == [], output
     assert ("Traceback" in output) == fault.traceback and "learning-rate" not in output, output
-    # Each of two copies has made about 30 decisions, and a rollout holds 16 at most.
+    # Each of two envs has taken about 30 steps, and a rollout holds 16 at most.
     step = checkpoint(run_dir)["global_step"]
     assert 40 <= step <= (76 if "how" in fault.env else 101)
     assert f"stopped at step {step};" in output and not (run_dir / "result.json").exists()
@@ -72,7 +76,7 @@ def test_a_fault_saves_the_last_update_and_its_advice_finishes_the_run(script, n
 
 
 def test_the_grace_times_add_up_to_under_30_seconds():
-    assert 2 * PPO_MASK.module.GRACE_SECONDS < 30  # for the update, and then for the workers
+    assert 2 * GRACE_SECONDS < 30  # for the update, and then for the workers
 
 
 def test_what_is_saved_after_a_fault_is_what_the_last_update_left(tmp_path):
@@ -80,7 +84,7 @@ def test_what_is_saved_after_a_fault_is_what_the_last_update_left(tmp_path):
     with pytest.raises(ConnectionError):
         PPO_MASK.module.train(PPO_MASK.module.Args(**flags))
     saved = checkpoint(tmp_path / "broken")
-    PPO_MASK.train(tmp_path / "sound", num_envs=2, anneal_lr=False, total_timesteps=saved["global_step"])
+    PPO_MASK.train(tmp_path / "sound", num_envs=2, anneal_lr=False, total_timesteps=48)  # three rollouts, of 58 steps
     torch.testing.assert_close(
         saved["state"]["agent"], checkpoint(tmp_path / "sound")["state"]["agent"], rtol=0, atol=0
     )
@@ -89,14 +93,14 @@ def test_what_is_saved_after_a_fault_is_what_the_last_update_left(tmp_path):
 @each([DQN, DDPG])
 def test_a_network_that_is_not_finite_is_not_saved_when_the_env_fails(script, tmp_path, monkeypatch):
     def spoil(run, *_):
-        for weight in run.parts["agent"].parameters():
+        for weight in run.agent.parameters():
             weight.data.fill_(torch.nan)
         raise ConnectionError
 
-    monkeypatch.setattr(script.module.Run, "evaluation_is_due", spoil)
-    with pytest.raises(ConnectionError) as caught:
+    monkeypatch.setattr(script.module.Run, "finish", spoil)
+    with pytest.raises(InputError, match="diverged"):
         script.train(tmp_path)
-    assert caught.value.__notes__ == ["stopped with no model saved"] and not (tmp_path / "checkpoint.pt").exists()
+    assert not (tmp_path / "checkpoint.pt").exists()
 
 
 @each([PPO_MASK, DQN])
@@ -116,8 +120,8 @@ def test_a_signal_during_the_evaluation_leaves_the_model_and_no_result(tmp_path)
 
 def test_a_second_ctrl_c_does_not_wait_for_a_hung_env(tmp_path):
     def press_twice():
-        note = PPO_MASK.module.StopSignals.note
-        PPO_MASK.module.StopSignals.note = lambda *values: (note(*values), print("noted"))
+        note = StopSignals.note
+        StopSignals.note = lambda *values: (note(*values), print("noted"))
 
     flags = breaking(PPO_MASK, tmp_path, {"signum": SIGINT, "how": "hang"})
     program = Program(PPO_MASK, flags, grace=999, prepare=press_twice)
@@ -149,7 +153,7 @@ def test_a_kill_leaves_no_hung_worker_and_no_lock(helper, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("helper", ["program", "fork"])
 def test_an_env_in_a_worker_can_start_a_process_and_end_it(helper, tmp_path):
-    flags = breaking(PPO_MASK, tmp_path, {"helper": helper}, async_envs=True)
+    flags = breaking(PPO_MASK, tmp_path, {"helper": helper}, async_envs=True, eval_episodes=0)
     code, output = Program(PPO_MASK, flags).finish()
     assert code == 0 and output.count("the helper has ended") == 2, output
 
@@ -175,7 +179,7 @@ def test_a_process_that_the_env_forked_does_not_keep_the_lock_after_a_kill(tmp_p
 def test_a_second_writer_is_refused_while_the_first_runs_and_a_reader_is_not(tmp_path):
     first = PPO_MASK.train(tmp_path, **wrapped(PPO_MASK, "Breaks", at=0))
     flags = breaking(PPO_MASK, tmp_path, {"how": "hang", "at": 1}, resume=True)
-    program = Program(PPO_MASK, flags, prepare=lambda: announce_training(PPO_MASK))
+    program = Program(PPO_MASK, flags, prepare=announce_training)
     try:
         program.read(until="training")
         before = {path: path.read_bytes() for path in tmp_path.iterdir() if "tfevents" not in path.name}
@@ -189,8 +193,8 @@ def test_a_second_writer_is_refused_while_the_first_runs_and_a_reader_is_not(tmp
         program.finish()
 
 
-def announce_training(script):
-    script.module.Run.should_train = lambda run: not print("training")
+def announce_training():
+    Run.should_train = lambda run: not print("training")
 
 
 def test_runs_that_start_in_the_same_second_get_different_folders(tmp_path, monkeypatch):
@@ -206,10 +210,10 @@ def test_runs_that_start_in_the_same_second_get_different_folders(tmp_path, monk
 def test_a_full_disk_is_named_and_the_old_checkpoint_survives(script, tmp_path):
     script.train(tmp_path)
     before = (tmp_path / "checkpoint.pt").read_bytes()
-    (tmp_path / "checkpoint.tmp").symlink_to("/dev/full")
+    (tmp_path / ".checkpoint.draft.pt").symlink_to("/dev/full")
     code, output = Program(script, script.flags(tmp_path, resume=True, total_timesteps=128)).finish()
     assert code == 1 and "No space left on device" in output and "Traceback" not in output
-    assert (tmp_path / "checkpoint.pt").read_bytes() == before and not (tmp_path / "checkpoint.tmp").is_symlink()
+    assert (tmp_path / "checkpoint.pt").read_bytes() == before and not (tmp_path / ".checkpoint.draft.pt").is_symlink()
     main(script, [*advised_words(script, output), "--total-timesteps", "128"])
     assert checkpoint(tmp_path)["global_step"] >= 128
 

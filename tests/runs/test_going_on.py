@@ -1,14 +1,11 @@
 """A resume with other flags, or with a long history."""
 
 import json
-import math
 import tracemalloc
 
-import pytest
-from programs import main, wrapped
+from programs import wrapped
 from scripts import PPO_MASK, checkpoint
 
-from mask_tools.errors import InputError
 from mask_tools.runs.checkpoints import read_checkpoint
 from mask_tools.runs.episodes import rewind_episodes
 
@@ -36,15 +33,6 @@ def test_init_from_does_not_count_on_a_resume(tmp_path, capsys):
     PPO_MASK.train(tmp_path, resume=True, init_from="elsewhere", total_timesteps=128)
     [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("--init-from")]
     assert "is not used" in line and checkpoint(tmp_path)["args"]["init_from"] is None
-
-
-@pytest.mark.parametrize("word", ["inf", "nan", "1e999"])
-def test_an_endless_count_is_refused(word, tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        main(PPO_MASK, ["--total-timesteps", word])
-    assert "whole number" in " ".join(capsys.readouterr().err.replace("│", " ").split())
-    with pytest.raises(InputError, match="whole number"):
-        PPO_MASK.train(tmp_path, total_timesteps=math.inf)
 
 
 def test_a_long_file_of_episodes_takes_no_more_memory_than_a_short_one(tmp_path):

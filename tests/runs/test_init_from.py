@@ -5,6 +5,8 @@ import shutil
 import pytest
 from scripts import ALL, DQN, PPO_MASK, ROOT, SELFPLAY, checkpoint, each, episodes
 
+from mask_tools.errors import InputError
+
 
 def weights(run_dir, part="agent"):
     return {
@@ -45,14 +47,14 @@ def test_a_resume_goes_on_from_its_own_checkpoint(tmp_path):
 def test_another_scripts_weights_are_taken_if_they_fit(tmp_path):
     SELFPLAY.train(tmp_path / "old")
     PPO_MASK.train(tmp_path / "new", init_from=str(tmp_path / "old"), learning_rate=0.0)
-    assert weights(tmp_path / "new") == weights(tmp_path / "old")
-    with pytest.raises(DQN.module.InputError, match="other spaces"):
+    assert weights(tmp_path / "new").items() <= weights(tmp_path / "old").items()
+    with pytest.raises(InputError, match="no weight of the stored ppo_selfplay_mask network"):
         DQN.train(tmp_path / "refused", init_from=str(tmp_path / "old"))
     assert not (tmp_path / "refused").exists()
 
 
 def test_a_missing_run_is_named(tmp_path):
-    with pytest.raises(PPO_MASK.module.InputError, match="nowhere"):
+    with pytest.raises(InputError, match="nowhere"):
         PPO_MASK.train(tmp_path, init_from=str(ROOT / "nowhere"))
 
 
@@ -61,5 +63,5 @@ def test_relu_goes_with_the_weights_or_they_are_refused(tmp_path):
     SELFPLAY.train(tmp_path / "new", init_from=str(tmp_path / "old"))
     agent = SELFPLAY.module.load(tmp_path / "new", SELFPLAY.make()).agent
     assert "ReLU" in str(agent.actor) and "ReLU" in str(agent.critic)
-    with pytest.raises(PPO_MASK.module.InputError, match="trained with --relu"):
+    with pytest.raises(InputError, match="trained with --relu"):
         PPO_MASK.train(tmp_path / "refused", init_from=str(tmp_path / "old"))

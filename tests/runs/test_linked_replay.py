@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mask_tools.errors import InputError
-from mask_tools.runs.replay import LinkedReplayBuffer, ReplayBuffer
+from mask_tools.runs.replay import LinkedRing, Ring
 
 
 def steps(rng, count, num_envs, values, ending=0.2):
-    """Batches of transitions from copies that end episodes, skip steps and, with few `values`, repeat themselves."""
+    """Batches of transitions from envs that end episodes, skip steps and, with few `values`, repeat themselves."""
     obs = rng.integers(values, size=(num_envs, 2, 2))
     for _ in range(count):
         next_obs = rng.integers(values, size=obs.shape)
@@ -41,13 +41,13 @@ def reloaded(buffer, kind, capacity):
 @given(st.integers(0, 99), st.integers(1, 40), st.integers(1, 40), st.integers(1, 5), st.sampled_from([1, 2, 1000]))
 def test_it_agrees_through_a_wrap_and_a_resume_with_another_size(seed, capacity, new_capacity, num_envs, values):
     rng = np.random.default_rng(seed)
-    plain, linked = ReplayBuffer(capacity), LinkedReplayBuffer(capacity)
+    plain, linked = Ring(capacity), LinkedRing(capacity)
     for batch in steps(rng, 15, num_envs, values):
         plain.add(*batch)
         linked.add(*batch)
         assert contents(linked) == contents(plain)
-    from_plain = reloaded(plain, LinkedReplayBuffer, new_capacity)  # as from an old checkpoint
-    plain, linked = reloaded(plain, ReplayBuffer, new_capacity), reloaded(linked, LinkedReplayBuffer, new_capacity)
+    from_plain = reloaded(plain, LinkedRing, new_capacity)  # as from an old checkpoint
+    plain, linked = reloaded(plain, Ring, new_capacity), reloaded(linked, LinkedRing, new_capacity)
     for batch in steps(rng, 15, num_envs, values):
         assert contents(linked) == contents(from_plain) == contents(plain)
         for buffer in (plain, linked, from_plain):
@@ -56,7 +56,7 @@ def test_it_agrees_through_a_wrap_and_a_resume_with_another_size(seed, capacity,
 
 
 def test_only_the_newest_and_the_last_of_an_episode_are_kept_apart():
-    buffer = LinkedReplayBuffer(1000)
+    buffer = LinkedRing(1000)
     for batch in steps(np.random.default_rng(0), 100, 4, 1000, ending=0):
         buffer.add(*batch)
     assert sorted(buffer.loose) == [396, 397, 398, 399]
@@ -64,4 +64,4 @@ def test_only_the_newest_and_the_last_of_an_episode_are_kept_apart():
 
 def test_a_transition_in_another_order_is_refused():
     with pytest.raises(InputError, match="must begin with its observation and the next"):
-        LinkedReplayBuffer(5).add(np.zeros((1, 9)), np.zeros((1, 1)))
+        LinkedRing(5).add(np.zeros((1, 9)), np.zeros((1, 1)))

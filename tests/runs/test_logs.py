@@ -1,13 +1,9 @@
-"""episodes.csv, TensorBoard and wandb hold what happened, and never stand in the way of a resume."""
+"""episodes.csv and TensorBoard hold what happened, and never stand in the way of a resume."""
 
-import json
 import shutil
-import signal
-import subprocess
-import sys
 
 import pytest
-from programs import Program, wrapped
+from programs import wrapped
 from scripts import DQN, PPO_MASK, SELFPLAY, checkpoint, each, episodes
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
@@ -17,7 +13,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 def test_env_text_stays_text_and_an_info_key_overwrites_no_column(script, tmp_path):
     formulas = {"sum": "=1+1", "plus": "+1+1", "minus": "-1+1", "at": "@SUM(1)", "tab": "\t=1+1"}
     plain = {"quoted": 'a,"b"\nc', "accents": "été 月", "negative": -2.5}
-    ours = {"step": -7, "return": -8, "length": -9, "copy": -10}
+    ours = {"step": -7, "return": -8, "length": -9, "env": -10}
     info = formulas | plain | ours
     flags = wrapped(script, "Says", info=info) | {"log_info": tuple(info)}
     script.train(tmp_path, **flags)
@@ -101,47 +97,3 @@ def test_a_long_info_value_blocks_no_resume(tmp_path):
     before = (tmp_path / "episodes.csv").read_text()
     PPO_MASK.train(tmp_path, total_timesteps=16, resume=True, **flags)
     assert len(before) > 2**18 and (tmp_path / "episodes.csv").read_text().startswith(before)
-
-
-def test_wandb_gets_the_curves_and_the_model_with_no_stall_and_a_signal_is_no_crash(tmp_path, monkeypatch):
-    import wandb
-
-    def keep_the_artifact():
-        log_artifact = wandb.Run.log_artifact
-
-        def download(run, artifact):
-            (tmp_path / "artifact").mkdir()
-            for name, entry in artifact.manifest.entries.items():
-                shutil.copy(entry.local_path, tmp_path / "artifact" / name)
-            log_artifact(run, artifact)
-
-        wandb.Run.log_artifact = download
-
-    def leet(*words):
-        return subprocess.check_output([sys.executable, "-m", "wandb", "leet", *words], text=True).splitlines()
-
-    monkeypatch.chdir(tmp_path)
-    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    endings = {"sound": {}, "stopped": {"signum": int(signal.SIGTERM), "group": True}, "broken": {"how": "raise"}}
-    codes = {}
-    for name, env in endings.items():
-        flags = PPO_MASK.flags(name, track=True, total_timesteps=120, eval_every=50, log_info=("steps",))
-        flags |= wrapped(PPO_MASK, "Breaks", **env)
-        codes[name], _ = Program(PPO_MASK, flags, prepare=keep_the_artifact).finish()
-    assert codes == {"sound": 0, "stopped": 143, "broken": 1}
-    runs = {run["name"]: run for run in json.loads(leet("runs", "wandb")[0])["runs"]}
-    assert [runs[name]["state"] for name in endings] == ["finished", "finished", "failed"]
-
-    records = leet("inspect", "--json", runs["sound"]["file"])
-    # wandb waits 10 s to guess TensorBoard's root folder, unless it is told.
-    [watched] = [record for record in records if '"type":"tbrecord"' in record]
-    assert f'"root_dir":"{tmp_path / "sound"}"' in watched
-    history = "".join(record for record in records if '"type":"history"' in record)
-    assert history.count("eval/episodic_return") >= 2 and "info/steps" in history
-    assert any('"type":"artifact"' in record for record in records)
-    env = PPO_MASK.make()
-    obs, _ = env.reset(seed=0)
-    for best in (False, True):
-        sent, kept = (PPO_MASK.module.load(folder, env, best) for folder in ("artifact", "sound"))
-        assert sent(obs, env.offered) == kept(obs, env.offered)

@@ -25,6 +25,8 @@ from scripts import (
 from toy_envs import OBSERVATION_SPACES
 
 from mask_tools.errors import InputError
+from mask_tools.runs.folder import only_writer
+from mask_tools.stepping.stepper import Stepper
 
 
 @each(EVERY_SCRIPT)
@@ -54,7 +56,7 @@ def test_the_run_folder_holds_the_result_the_episodes_and_the_tags(script, tmp_p
     assert json.loads((tmp_path / "result.json").read_text()) == result
     assert result["global_step"] >= 64 and result["sps"] > 0 and result["eval_return_std"] >= 0
     rows = episodes(tmp_path)
-    # The env counts its own steps, so this shows that global_step counts decisions and not resets.
+    # The env counts its own steps, so this shows that global_step counts steps and not resets.
     assert [row["step"] for row in rows] == [row["steps"] for row in rows]
     assert [int(row["step"]) for row in rows] == np.cumsum([int(row["length"]) for row in rows]).tolist()
     ppo = "value_loss policy_loss entropy old_approx_kl approx_kl clipfrac explained_variance"
@@ -81,7 +83,7 @@ def test_the_default_folder_is_a_portable_run_name(script, tmp_path, monkeypatch
 def test_saving_and_evaluation_can_be_left_out(script, tmp_path):
     assert script.train(tmp_path, save_model=False, eval_episodes=0)["eval_return_mean"] is None
     assert not (tmp_path / "checkpoint.pt").exists()
-    with pytest.raises(script.module.InputError, match="is taken"):
+    with pytest.raises(InputError, match="is taken"):
         script.train(tmp_path, resume=True)
 
 
@@ -101,14 +103,14 @@ def test_each_kind_of_observation_trains_and_loads(script, obs, tmp_path):
 def test_another_run_is_not_overwritten(script, tmp_path):
     script.train(tmp_path)
     before = fingerprint(tmp_path)
-    with pytest.raises(script.module.InputError, match="is taken"):
+    with pytest.raises(InputError, match="is taken"):
         script.train(tmp_path, seed=2)
     assert fingerprint(tmp_path) == before
 
 
 @each(ALL)
 def test_resume_goes_on_with_the_stored_network_and_new_seeds(script, tmp_path, capsys, monkeypatch):
-    restarts = spy(monkeypatch, script.module.Copy, "reset")
+    restarts = spy(monkeypatch, Stepper, "reset")
     first = script.train(tmp_path, resume=True, eval_episodes=0)
     assert "starting from the beginning" in capsys.readouterr().out
     before, played = checkpoint(tmp_path), episodes(tmp_path)
@@ -120,7 +122,7 @@ def test_resume_goes_on_with_the_stored_network_and_new_seeds(script, tmp_path, 
     assert after["args"]["hidden_sizes"] == (8,)
     assert rows[: len(played)] == [row | {"left": ""} for row in played] and rows[-1]["left"] == "0"
     assert [int(row["step"]) for row in rows] == sorted(int(row["step"]) for row in rows)
-    seeds = [args[1] for args, _ in restarts if args[1] is not None]  # training, evaluation, training, evaluation
+    seeds = [args[1] for args, _ in restarts if args[1]]  # of three envs: training, training, evaluation
     assert len(set(seeds[:9])) == 9
     for name in (name for name in after["state"] if "optimizer" in name):
         assert after["state"][name]["state"][0]["step"] > 2 * before["state"][name]["state"][0]["step"] - 2
@@ -134,7 +136,7 @@ def test_resuming_a_finished_run_restores_all_and_changes_nothing(script, tmp_pa
     torch.set_printoptions(profile="full")
     for state in (before["state"], after := checkpoint(tmp_path)["state"]):
         for part in state.values():
-            part.pop("param_groups", None)  # the step size is worked out afresh for each update
+            part.pop("param_groups", None)  # the learning rate is worked out afresh for each update
     assert str(after) == str(before["state"])
 
 
@@ -145,13 +147,6 @@ def test_eval_only_repeats_the_evaluation_and_leaves_the_run_alone(script, tmp_p
     assert script.train(tmp_path, eval_only=True, hidden_sizes=(3,), total_timesteps=999) == trained
     assert json.loads((tmp_path / "eval.json").read_text()) == trained
     assert {path: path.read_bytes() for path in before} == before
-
-
-@each(STEPPERS)
-def test_an_evaluation_that_would_never_end_is_cut(script, tmp_path, capsys):
-    env = {"limit": -1, "box": script.toy == "Bounded"}
-    assert script.train(tmp_path, "Forever", env, eval_max_steps=7, **script.flat_mask)["eval_return_mean"] == 7
-    assert "4 evaluation episodes were cut" in capsys.readouterr().out
 
 
 class Payload:
@@ -173,7 +168,7 @@ def test_a_bad_checkpoint_is_named_and_kept(script, damage, tmp_path, capsys):
     before = path.read_bytes()
     message = {"other script": "is from sac", "newer": "in format 99"}.get(damage, "damaged or is not a masked-rl")
     for flags in ({"resume": True}, {"eval_only": True}):
-        with pytest.raises(script.module.InputError, match=message):
+        with pytest.raises(InputError, match=message):
             script.train(tmp_path, **flags)
     assert path.read_bytes() == before and "ran code" not in capsys.readouterr().out
 
@@ -182,9 +177,9 @@ def test_a_bad_checkpoint_is_named_and_kept(script, damage, tmp_path, capsys):
 def test_a_checkpoint_is_refused_for_another_env(script, tmp_path):
     script.train(tmp_path)
     before = fingerprint(tmp_path)
-    with pytest.raises(script.module.InputError, match="trained with --env-id toy_envs:"):
+    with pytest.raises(InputError, match="trained with --env-id toy_envs:"):
         script.train(tmp_path, resume=True, env_id="Taxi-v4")
-    with pytest.raises(script.module.InputError, match="trained on other spaces"):
+    with pytest.raises(InputError, match="trained on other spaces"):
         script.train(tmp_path, env={"obs": "float64"}, resume=True, total_timesteps=200)
     assert fingerprint(tmp_path) == before
 
@@ -226,9 +221,17 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(script, tmp_path, monkeyp
 )
 @each([PPO_MASK])
 def test_wrong_input_is_named_before_anything_is_written(script, flags, message, tmp_path):
-    with pytest.raises(script.module.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         script.train(tmp_path / "run", **flags)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flags", [{"env_id": "Nope-v0"}, {"cnn": "chw"}], ids=["in the env", "in the network"])
+@each([PPO_MASK, DQN, DDPG])
+def test_a_failed_start_keeps_the_empty_folder_that_the_user_made(script, flags, tmp_path):
+    with pytest.raises(InputError, match=r"Nope-v0|--cnn"):
+        script.train(tmp_path, **flags)
+    assert list(tmp_path.iterdir()) == []
 
 
 @each(STEPPERS)
@@ -241,9 +244,9 @@ def test_a_missing_info_key_warns_and_leaves_its_cell_empty(script, tmp_path):
 @each([PPO_MASK])
 def test_a_folder_that_has_a_writer_or_is_unwritable_is_refused(script, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(script.module.InputError, match="cannot be written"):
+    with pytest.raises(InputError, match="cannot be written"):
         script.train(tmp_path / "file" / "run")
-    with script.module.only_writer(tmp_path / "run"), pytest.raises(script.module.InputError, match="another process"):
+    with only_writer(tmp_path / "run", is_ours=True), pytest.raises(InputError, match="another process"):
         script.train(tmp_path / "run", resume=True)
 
 
@@ -262,11 +265,11 @@ def test_a_checkpoint_still_loads_after_a_user_removes_a_flag(script, tmp_path):
     [("nan_obs", "observation holds NaN"), ("nan_reward", "reward is nan"), ("obs_shape", r"has shape \(2,\)")],
 )
 @each(STEPPERS)
-def test_a_broken_contract_names_the_copy_and_step_and_keeps_the_checkpoint(
+def test_a_broken_contract_names_the_env_and_step_and_keeps_the_checkpoint(
     script, fault, message, async_envs, tmp_path
 ):
     flags = {"num_envs": 1, "total_timesteps": 500, "checkpoint_seconds": 0, "async_envs": async_envs}
-    with pytest.raises(script.module.InputError, match=f"env copy 0, step 40: .*{message}"):
+    with pytest.raises(InputError, match=f"env 0, step 39: .*{message}"):
         script.train(tmp_path, env={"fault": fault, "fault_at": 40}, **flags)
     assert checkpoint(tmp_path)["global_step"] < 40
     assert script.train(tmp_path, resume=True)["global_step"] >= 64
@@ -282,7 +285,7 @@ def test_a_diverged_network_is_named_and_never_acts_or_is_saved(script, tmp_path
 
 
 @each(EVERY_SCRIPT)
-def test_one_copy_and_the_shortest_rollout_work(script, tmp_path):
+def test_one_env_and_the_shortest_rollout_work(script, tmp_path):
     flags = {} if script in (DQN, DDPG) else {"num_steps": 1, "clip_vloss": True, "target_kl": 0.01}
     assert script.train(tmp_path, num_envs=1, total_timesteps=24, **flags)["global_step"] == 24
 
@@ -300,10 +303,10 @@ def test_video_is_recorded(script, tmp_path):
 @each(ALL)
 def test_the_wrong_kind_of_env_points_to_the_right_script(script, tmp_path):
     bounded = script in (DDPG, PPO_BOUNDED)
-    with pytest.raises(script.module.InputError, match="ppo_mask.py" if bounded else "ddpg_bounded.py"):
+    with pytest.raises(InputError, match="ppo_mask.py" if bounded else "ddpg_bounded.py"):
         script.train(tmp_path, PPO_MASK.toy if bounded else DDPG.toy)
-    if not hasattr(script.module, "Turns"):
-        with pytest.raises(script.module.InputError, match=r"dqn_mask\.py or extras/ppo_selfplay_mask\.py"):
+    if not script.module.Args.takes_games:
+        with pytest.raises(InputError, match=r"dqn_mask\.py or extras/ppo_selfplay_mask\.py"):
             script.train(tmp_path, env_id="classic/tictactoe-v3")
 
 

@@ -10,7 +10,9 @@ import pytest
 from programs import wrapped
 from scripts import DDPG, DQN, checkpoint, each, spy
 
+from mask_tools.errors import InputError
 from mask_tools.runs import folder
+from mask_tools.runs.replay import Ring
 
 pytestmark = each([DQN, DDPG])
 
@@ -22,15 +24,15 @@ def a_machine_of_100_mb(monkeypatch):
 
 
 def test_the_printed_size_is_that_of_the_arrays(script, tmp_path, capsys, monkeypatch):
-    made = spy(monkeypatch, script.module, "make_replay_buffer")
+    made = spy(monkeypatch, Ring, "add")
     script.train(tmp_path, buffer_size=50, **wrapped(script, "Images", side=100))
     [kilobytes] = re.findall(r"the replay buffer's 50 transitions take about ([\d.]+)kB", capsys.readouterr().out)
-    assert float(kilobytes) * 1e3 == pytest.approx(sum(column.nbytes for column in made[0][1].columns), rel=0.02)
+    assert float(kilobytes) * 1e3 == pytest.approx(sum(column.nbytes for column in made[0][0][0].columns), rel=0.02)
 
 
-def test_one_that_cannot_fit_is_refused_by_the_rows_that_the_run_will_fill(script, tmp_path, a_machine_of_100_mb):
+def test_one_that_cannot_fit_is_refused_by_what_the_run_will_fill(script, tmp_path, a_machine_of_100_mb):
     flags = wrapped(script, "Images", side=100) | {"buffer_size": 10**6}  # 10 GB
-    with pytest.raises(script.module.InputError, match=r"about 10\d?\.?\d?GB, .* 100MB: lower --buffer-size"):
+    with pytest.raises(InputError, match=r"about 10\d?\.?\d?GB .* 100MB: lower --buffer-size"):
         script.train(tmp_path / "run", total_timesteps=10**7, **flags)
     assert not (tmp_path / "run").exists()
     result = script.train(tmp_path / "run", **flags)
@@ -48,14 +50,14 @@ def test_a_longer_resume_gets_more_rows_and_keeps_the_old_ones(script, tmp_path)
 
 
 def test_saving_copies_no_rows_and_loading_frees_them_as_it_goes(script, tmp_path, monkeypatch):
-    made = spy(monkeypatch, script.module, "make_replay_buffer")
+    made = spy(monkeypatch, Ring, "add")
     script.train(tmp_path, total_timesteps=160)
-    buffer = made[0][1]
+    buffer = made[0][0][0]
     parts = [piece[0].numpy() for piece in buffer.state_dict()["pieces"] if len(piece[0])]
     assert all(np.shares_memory(part, buffer.columns[0]) for part in parts)
 
-    module, loaded, held = script.module, [], []
-    read, add = folder.read_checkpoint, module.ReplayBuffer.add
+    loaded, held = [], []
+    read, add = folder.read_checkpoint, Ring.add
 
     def read_and_watch(*args, **keywords):
         saved = read(*args, **keywords)
@@ -67,7 +69,7 @@ def test_saving_copies_no_rows_and_loading_frees_them_as_it_goes(script, tmp_pat
         held.append(buffer.added + len(columns[0]) + sum(len(piece()) for piece in loaded if piece() is not None))
 
     monkeypatch.setattr(folder, "read_checkpoint", read_and_watch)
-    monkeypatch.setattr(module.ReplayBuffer, "add", add_and_count)
+    monkeypatch.setattr(Ring, "add", add_and_count)
     rows = script.train(tmp_path, resume=True, total_timesteps=160)["global_step"]
     assert rows <= max(held) < 1.2 * rows
 

@@ -3,21 +3,33 @@
 import json
 import sys
 from dataclasses import asdict
-from unittest import mock
 
+import programs
 import pytest
 import torch
 from programs import again, main, wrapped
-from scripts import ALL, DQN, PPO_MASK, SELFPLAY, checkpoint, command_line, each
+from scripts import (
+    ALL,
+    DDPG,
+    DQN,
+    EVERY_SCRIPT,
+    PPO_BOUNDED,
+    PPO_MASK,
+    checkpoint,
+    command_line,
+    each,
+    fingerprint,
+)
 from toy_envs import Tolerant
+
+from mask_tools import InputError
 
 FOR_THIS_TIME = {"resume", "eval_only", "capture_video", "cuda"}
 NAME_CODE = {"env_id", "env_wrapper"}
 
 
 def parse(script, run_dir, *words):
-    with mock.patch.object(sys, "argv", ["script", "--run-dir", str(run_dir), *words]):
-        return asdict(script.module.parse_args())
+    return asdict(programs.parse(script, "--run-dir", run_dir, *words))
 
 
 def store(run_dir, /, **flags):
@@ -29,7 +41,7 @@ def store(run_dir, /, **flags):
 def another(name, value):
     """A value that the flag takes, other than `value`."""
     special = {"masking": "naive" if value == "on" else "partial", "bounding": "clip", "cnn": "hwc"}
-    special |= {"target_kl": 0.5, "wandb_entity": "team", "init_from": "other"}
+    special |= {"target_kl": 0.5, "ent_coef": 0.5, "wandb_entity": "team", "init_from": "other"}
     if name in special:
         return special[name]
     if isinstance(value, tuple):
@@ -96,21 +108,31 @@ def test_each_changed_setting_is_printed_from_python_too_and_an_old_result_is_se
     assert json.loads((tmp_path / "result-before-resume.json").read_text()) == first
 
 
-@each([PPO_MASK, DQN, SELFPLAY])
-@pytest.mark.parametrize(("limit", "cut"), [(-1, 4), (3, 0)])
-def test_the_result_counts_the_episodes_that_were_cut(script, limit, cut, tmp_path):
-    script.train_flat(tmp_path, "Forever", {"limit": limit}, eval_max_steps=7)
-    assert json.loads((tmp_path / "result.json").read_text())["eval_episodes_cut"] == cut
-
-
 @each([PPO_MASK])
 def test_a_count_may_be_written_as_1e6(script, tmp_path):
     steps = parse(script, tmp_path, "--total-timesteps", "1e6")["total_timesteps"]
     assert steps == 1_000_000 and type(steps) is int
 
 
-@pytest.mark.parametrize("word", ["many", "nan"])
-def test_a_count_that_is_no_number_is_refused_by_name(word, capsys):
+@pytest.mark.parametrize("word", ["many", "nan", "inf", "1e999", "2.7"])
+def test_a_count_that_is_no_whole_number_is_refused_by_name(word, capsys):
     with pytest.raises(SystemExit):
-        main(PPO_MASK, command_line({"total_timesteps": word}))
-    assert "--total-timesteps" in capsys.readouterr().err
+        main(PPO_MASK, command_line({"num_envs": word}))
+    assert "--num-envs" in capsys.readouterr().err
+
+
+@each(EVERY_SCRIPT)
+@pytest.mark.parametrize("count", [2.7, float("inf")])
+def test_from_python_too(script, count, tmp_path):
+    with pytest.raises(InputError, match="--num-envs must be a whole number"):
+        script.train(tmp_path, num_envs=count)
+
+
+@each([script for script in EVERY_SCRIPT if script not in (DQN, DDPG, PPO_BOUNDED)])
+def test_ent_coef_on_a_resume_takes_the_place_of_the_stored_bonus(script, tmp_path):
+    ends = []
+    for i, flags in enumerate([{"ent_coef": 0.05}, {"ent_coef": 0.05, "mask_ent_coef": 0}, {"ent_coef": 0}]):
+        script.train(tmp_path / str(i), total_timesteps=1, eval_episodes=0)
+        again(script, tmp_path / str(i), script.env_flags()["env_id"], resume=True, total_timesteps=48, **flags)
+        ends.append(fingerprint(tmp_path / str(i)))
+    assert ends[0] == ends[1] != ends[2]

@@ -12,6 +12,11 @@ from gymnasium import spaces
 from programs import wrapped
 from scripts import ALL, DQN, PPO_MASK, SELFPLAY, STEPPERS, checkpoint, each, episodes, spy
 
+from mask_tools import Envs
+from mask_tools.errors import InputError
+from mask_tools.reading.actions import Actions
+from mask_tools.stepping.building import build
+
 MASKED = [script for script in ALL if script.toy != "Bounded"]
 LEARNING = {
     PPO_MASK.name: {"total_timesteps": 640, "num_steps": 8, "update_epochs": 2, "learning_rate": 0.01},
@@ -32,8 +37,8 @@ def lamp_return(script, run_dir, env, **flags):
     [
         ({"pay": 1e6}, {"learning_rate": 0.0}),
         ({"pay": 1e-6}, {"norm_reward": False}),
-        ({"brightness": 1e-4}, {"enlarge_obs": False}),
-        ({"brightness": 30, "offset": 1.7e9}, {"enlarge_obs": False}),
+        ({"brightness": 1e-4}, {"norm_obs": False}),
+        ({"brightness": 30, "offset": 1.7e9}, {"norm_obs": False}),
     ],
     ids=["huge rewards", "tiny rewards", "tiny observations", "timestamps"],
 )
@@ -68,7 +73,7 @@ def test_the_unit_of_the_rewards_changes_no_weight_and_tiny_returns_are_printed(
     ],
 )
 def test_an_observation_that_its_space_cannot_hold_is_named(script, space, value, message, tmp_path):
-    with pytest.raises(script.module.InputError, match=f"env copy 0, step 0: .*{message}"):
+    with pytest.raises(InputError, match=f"env 0, step 0: .*{message}"):
         script.train(tmp_path, **wrapped(script, "Shows", space=space, value=value))
 
 
@@ -90,7 +95,7 @@ def test_an_env_that_draws_when_it_is_built_repeats_with_its_seed_in_workers_and
     assert episodes(tmp_path / "here") == episodes(tmp_path / "workers")
     script.train(tmp_path / "here", resume=True, total_timesteps=100, **flags)
     script.train(tmp_path / "other", seed=2, **flags)
-    for generator in flags["log_info"]:  # one price for each copy, which a resume keeps
+    for generator in flags["log_info"]:  # one price for each env, which a resume keeps
         prices, other_seeds = ({row[generator] for row in episodes(tmp_path / name)} for name in ("here", "other"))
         assert len(prices) == 2 and prices.isdisjoint(other_seeds)
 
@@ -98,25 +103,17 @@ def test_an_env_that_draws_when_it_is_built_repeats_with_its_seed_in_workers_and
 @each([script for script in MASKED if script is not SELFPLAY])
 def test_an_empty_mask_on_a_truncated_step_is_an_ending_if_asked(script, tmp_path, monkeypatch):
     monkeypatch.setattr(toy_envs.Forever, "action_masks", lambda self: [self.t < 3, False])
-    steps = spy(monkeypatch, script.module.Envs, "step")
-    for asked in (True, False):
+    steps = spy(monkeypatch, Envs, "step")
+    for asked in [True] if script is DQN else [True, False]:  # DQN could not value that state, and refuses
         steps.clear()
         script.train_flat(tmp_path / str(asked), "Forever", {"limit": 3}, end_on_empty_mask=asked)
         assert {bool(ended) for _, row in steps for ended in row.terminated[row.done]} == {asked}
 
 
-@each(MASKED)
 @pytest.mark.parametrize(("dtype", "kind"), [(np.int64, int), (np.int32, np.int32), (np.uint8, np.uint8)])
-def test_a_discrete_action_is_a_python_int_unless_its_space_says_otherwise(script, dtype, kind):
-    action = script.module.Actions(spaces.Discrete(4, start=1, dtype=dtype)).to_env(np.array([2]))
+def test_a_discrete_action_is_a_python_int_unless_its_space_says_otherwise(dtype, kind):
+    action = Actions(spaces.Discrete(4, start=1, dtype=dtype)).to_env(np.array([2]))
     assert action == 3 and type(action) is kind
-
-
-def test_a_normaliser_that_has_seen_nothing_or_no_change_does_not_divide_by_zero():
-    normalise, obs = PPO_MASK.module.Normaliser(spaces.Box(0, 9, (2,))), np.float32([[0, 5]])
-    assert normalise(obs).tolist() == [[0, 5]]
-    normalise.update(obs)
-    assert normalise(obs + 1).tolist() == [[1, 1]]
 
 
 @each([PPO_MASK])
@@ -132,5 +129,4 @@ def test_cuda_is_not_touched_before_the_workers_are_forked(script, tmp_path, mon
 def test_a_games_metadata_reaches_the_video_recorder(script, tmp_path, monkeypatch):
     monkeypatch.setattr(toy_envs.Solo, "metadata", {"name": "toy", "render_modes": ["rgb_array"], "render_fps": 7})
     args = script.module.Args(**SELFPLAY.env_flags(), capture_video=True, run_dir=str(tmp_path))
-    copy_class = script.module.TurnCopy if script is DQN else script.module.GameCopy
-    assert script.module.make_copy(copy_class, args, 0).env.frames_per_sec == 7
+    assert build(args, seed=0, records=True).frames_per_sec == 7

@@ -6,6 +6,11 @@ import pytest
 import torch
 from scripts import DQN, EVERY_SCRIPT, PPO_MASK, SELFPLAY, checkpoint, each, episodes, fingerprint, scalars
 
+from mask_tools.errors import InputError
+from mask_tools.evaluating.evaluation import Evaluation, Evaluator
+
+FIRST_SEAT_WINS = json.dumps({"turns": [[0, [0, 0]], [1, [1, -1]]]})
+
 
 @each(EVERY_SCRIPT)
 def test_evaluating_does_not_disturb_training(script, tmp_path):
@@ -22,11 +27,12 @@ def scored(monkeypatch, scores):
     """Makes the evaluations give `scores`, and records the weights that each one saw."""
     seen = []
 
-    def evaluate_agent(agent, envs, args):
+    def evaluate(evaluator, agent, envs, during_training):
         seen.append(agent.actor[0].weight.tolist())
-        return {"eval_return_mean": scores[len(seen) - 1]}
+        score = scores[len(seen) - 1]
+        return Evaluation({"eval_return_mean": score}, [True, score], greedy=True, needs_seat=False)
 
-    monkeypatch.setattr(PPO_MASK.module, "evaluate_agent", evaluate_agent)
+    monkeypatch.setattr(Evaluator, "__call__", evaluate)
     return seen
 
 
@@ -42,7 +48,7 @@ def test_best_pt_holds_the_best_evaluated_weights_across_a_resume(tmp_path, monk
 
 def test_best_without_eval_every_is_an_error_that_names_the_flag(tmp_path):
     PPO_MASK.train(tmp_path)
-    with pytest.raises(PPO_MASK.module.InputError, match="--eval-every"):
+    with pytest.raises(InputError, match="--eval-every"):
         PPO_MASK.module.load(tmp_path, PPO_MASK.make(), best=True)
 
 
@@ -54,8 +60,7 @@ def test_a_numeric_info_key_becomes_a_curve(tmp_path):
 
 @each([DQN, SELFPLAY])
 def test_a_game_is_logged_by_seat_against_random_play_and_a_snapshot(script, tmp_path):
-    first_seat_wins = json.dumps({"turns": [[0, [0, 0]], [1, [1, -1]]]})
-    script.train(tmp_path, env_id="toy_envs:Scripted", env_kwargs=first_seat_wins, eval_every=20)
+    script.train(tmp_path, env_id="toy_envs:Scripted", env_kwargs=FIRST_SEAT_WINS, eval_every=20)
     logged = scalars(tmp_path)
     for opponent in ("eval/", "eval/snapshot_"):
         assert set(logged[f"{opponent}win_rate"]) == {0.5}
@@ -67,12 +72,13 @@ def test_a_game_is_logged_by_seat_against_random_play_and_a_snapshot(script, tmp
 def test_the_snapshot_is_the_agent_of_the_evaluation_before(script, tmp_path, monkeypatch):
     seen = []
 
-    def evaluate_agent(agent, envs, args, snapshot=None):
-        seen.append([None if net is None else next(net.parameters()).tolist() for net in (agent, snapshot)])
-        return {"eval_return_mean": 0.0}
+    def watch(evaluator, agent, arena, real=Evaluator.against_snapshot):
+        seen.append([next(net.parameters()).tolist() for net in (agent, evaluator.snapshot)])
+        return real(evaluator, agent, arena)
 
-    monkeypatch.setattr(script.module, "evaluate_agent", evaluate_agent)
-    script.train(tmp_path, eval_every=1, total_timesteps=1100 if script is DQN else 64)
+    monkeypatch.setattr(Evaluator, "against_snapshot", watch)
+    monkeypatch.setattr(DQN.module, "LOG_STEPS", 32)
+    script.train(tmp_path, env_id="toy_envs:Scripted", env_kwargs=FIRST_SEAT_WINS, eval_every=1)
     (first, _), (second, snapshot) = seen[:2]
     assert snapshot == first != second
 

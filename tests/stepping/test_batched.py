@@ -2,15 +2,19 @@
 
 import json
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pettingzoo
 import pytest
 import torch
-from batched_envs import Ledger, legal, rule
-from scripts import DQN, PPO_MASK, SELFPLAY, each, episodes, spy
+from batched_envs import Ledger, Walks, legal, rule
+from scripts import DQN, LSTM, PPO_MASK, SELFPLAY, each, episodes, spy
 
 from envs.connect_four import ConnectFour
+from mask_tools import Envs, Step, make_env
+from mask_tools.errors import InputError
+from mask_tools.runs.replay import Ring
 
 MODES = ["NextStep", "SameStep"]
 PLACES = ["obs", "info", "method"]
@@ -24,11 +28,12 @@ def named(name, **kwargs):
 
 
 def stored_transitions(monkeypatch, folder, **flags):
-    """All that DQN put in its replay buffer, and the decisions that it counted."""
-    calls = spy(monkeypatch, DQN.module.ReplayBuffer, "add")
+    """All that DQN put in its replay buffer, and the steps that it counted."""
+    calls = spy(monkeypatch, Ring, "add")
     result = DQN.train(folder, learning_starts=10_000, **RAW, **flags)
-    columns = zip(*(arguments[1:] for arguments, _ in calls))
-    return DQN.module.Transitions(*map(np.concatenate, columns)), result["global_step"]
+    columns = map(np.concatenate, zip(*(arguments[1:] for arguments, _ in calls)))
+    names = "observations", "next_observations", "actions", "rewards", "next_masks", "terminated"
+    return SimpleNamespace(**dict(zip(names, columns))), result["global_step"]
 
 
 def batches(script, monkeypatch, folder, **flags):
@@ -36,43 +41,51 @@ def batches(script, monkeypatch, folder, **flags):
     calls = []
     monkeypatch.setattr(script.module, "update", lambda agent, _, batch, *rest: calls.append((agent, batch)) or {})
     script.train(folder, gamma=0.5, **RAW, **flags)
-    agent = calls[0][0]
-    return [batch for _, batch in calls], lambda obs: agent.get_value(torch.tensor(obs)).numpy(force=True)
+    names = ["obs", *["seats"] * (script is SELFPLAY), "masks", "actions", "logprobs", "values", "advantages"]
+
+    def value(obs):
+        seats = [torch.zeros(len(obs), dtype=torch.int64)] * (script is SELFPLAY)
+        return calls[0][0].get_value(torch.tensor(obs), *seats).numpy(force=True)
+
+    return [SimpleNamespace(**dict(zip(names, batch))) for _, batch in calls], value
 
 
 @pytest.mark.parametrize("where", PLACES)
-@pytest.mark.parametrize("name", ["Walks", "synced"])
-def test_a_next_step_batch_gives_the_rows_and_episodes_of_separate_copies(name, where):
-    def play(name):
-        rng = np.random.default_rng(0)
-        args = PPO_MASK.module.Args(**named(name, where=where), num_envs=4, log_info=("walked",))
+@pytest.mark.parametrize("name, mode", [(name, mode) for name in ("Walks", "synced") for mode in MODES])
+def test_a_batch_gives_the_transitions_and_episodes_of_separate_envs(name, mode, where):
+    def play(name, **kwargs):
+        """Each env always takes the same one of its two legal strides."""
+        args = PPO_MASK.module.Args(**named(name, where=where, **kwargs), num_envs=2, log_info=("walked",))
         with ExitStack() as stack:
-            envs = PPO_MASK.module.Envs(args, PPO_MASK.module.EnvCopy, 0, stack)
-            rows = [envs.step((rng.random((4, 3)) * envs.row.mask).argmax(-1, keepdims=True)) for _ in range(30)]
-        columns = ("step", "copy", "return", "length", "walked")
-        return PPO_MASK.module.stack_rows(rows), [[episode[key] for key in columns] for episode in envs.episodes]
+            envs = Envs(args, 0, stack)
+            liking = torch.tensor([[3, 2, 1], [1, 2, 3]])
+            steps = Step.stack([envs.step((liking * envs.mask).argmax(-1, keepdim=True)) for _ in range(20)])
+        assert steps.terminated.any() and (steps.done & ~steps.terminated).any()
+        assert envs.global_step == steps.valid.sum()
+        next_obs = steps.next_obs * ~steps.terminated[..., None]
+        fields = steps.obs, steps.mask, steps.action, steps.reward, next_obs, steps.terminated, steps.done
+        transitions = [field[:, env][steps.valid[:, env]][:12].tolist() for env in (0, 1) for field in fields]
+        return transitions, {tuple(map(one.get, ("env", "return", "length", "walked"))) for one in envs.episodes}
 
-    rows, ended = play(name)
-    separate_rows, separate_ended = play("Walk")
-    assert rows.terminated.any() and (rows.done & ~rows.terminated).any()
-    assert all(map(np.array_equal, rows, separate_rows))
-    assert ended == separate_ended
+    assert play(name, mode=mode) == play("Walk")
 
 
 @pytest.mark.parametrize("where", PLACES)
 @each_kind
-def test_dqn_stores_each_decision_once_with_the_state_that_followed(name, kwargs, where, tmp_path, monkeypatch):
-    data, decisions = stored_transitions(monkeypatch, tmp_path, **named(name, where=where, **kwargs))
+def test_dqn_stores_each_transition_once_with_the_state_that_followed(name, kwargs, where, tmp_path, monkeypatch):
+    flags = named(name, where=where, **kwargs)
+    if where == "method" and kwargs.get("mode") == "SameStep":  # the method already shows the next episode
+        with pytest.raises(InputError, match=r"a time limit cut the episode.*mask in the observation or info"):
+            DQN.train(tmp_path, **flags)
+        return
+    data, steps = stored_transitions(monkeypatch, tmp_path, **flags)
     after, rewards, terminated, truncated = rule(data.observations, data.actions[:, 0])
-    assert len(rewards) == decisions
+    assert len(rewards) == steps
     assert terminated.any() and (truncated & ~terminated).any()
     assert np.array_equal(data.rewards, rewards)
     assert np.array_equal(data.terminated, terminated)
     assert np.array_equal(data.next_observations[~terminated], after[~terminated])
-    masks = legal(after)
-    if where == "method" and kwargs.get("mode") == "SameStep":  # the method already shows the next episode
-        masks[truncated] = legal(data.observations)[truncated]
-    assert np.array_equal(data.next_masks[~terminated], masks[~terminated])
+    assert np.array_equal(data.next_masks[~terminated], legal(after)[~terminated])
 
 
 @pytest.mark.parametrize("num_envs, gae_lambda", [(4, 0.0), (1, 0.9)])
@@ -87,7 +100,7 @@ def test_ppo_bootstraps_a_time_limit_and_keeps_episodes_apart(
         places = batch.obs.numpy()
         after, rewards, terminated, truncated = rule(places, batch.actions[:, 0].numpy())
         expected = rewards + 0.5 * value(after) * ~terminated - value(places)
-        for t in reversed(range(len(expected) - 1)):  # one copy's decisions are in order
+        for t in reversed(range(len(expected) - 1)):  # one env's steps are in order
             expected[t] += 0.5 * gae_lambda * expected[t + 1] * ~(terminated | truncated)[t]
         assert batch.advantages.numpy() == pytest.approx(expected, abs=1e-5)
         assert np.array_equal(batch.masks, legal(places))
@@ -110,14 +123,14 @@ def test_episodes_are_logged_with_their_last_info_and_evaluated_in_full(mode, tm
         possible.add((total, place[1], place[0]))
     logged = {tuple(float(row[key]) for key in ("return", "length", "walked")) for row in episodes(tmp_path)}
     assert len(logged) > 2 and logged <= possible
-    assert result["eval_return_mean"] in {total for total, _, _ in possible}
+    assert result["eval_greedy_return_mean"] in {total for total, _, _ in possible}
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_dqn_pays_each_player_of_a_batched_game_until_its_next_turn(mode, tmp_path, monkeypatch):
-    data, decisions = stored_transitions(monkeypatch, tmp_path, total_timesteps=300, **named("Ledger", mode=mode))
+    data, steps = stored_transitions(monkeypatch, tmp_path, total_timesteps=300, **named("Ledger", mode=mode))
     numbers = data.observations[:, 0].tolist()
-    assert len(set(numbers)) == len(numbers) >= decisions - 9  # three players of three games may be waiting
+    assert len(set(numbers)) == len(numbers) >= steps - 9  # three players of three games may be waiting
     following = np.where(data.terminated, None, data.next_observations[:, 0])
     assert list(zip(data.rewards, following)) == [Ledger.settled[number] for number in numbers]
 
@@ -147,9 +160,10 @@ def test_a_policy_from_the_batched_connect_four_plays_pettingzoos(script, tmp_pa
     boards, _ = batch.reset()
     while not game.last()[2]:
         obs = game.last()[0]
-        column = policy(obs, obs["action_mask"])
+        column = policy(obs, obs["action_mask"], deterministic=True)
+        seat = game.possible_agents.index(game.agent_selection)
         board = {key: value[0] for key, value in boards.items()}
-        assert obs["action_mask"][column] and column == policy(board, board["action_mask"])
+        assert obs["action_mask"][column] and column == policy(board, board["action_mask"], True, seat)
         game.step(column)
         boards, _, terminated, _, _ = batch.step([column])
     assert terminated.all()
@@ -173,11 +187,13 @@ def test_a_batched_run_resumes_and_a_worker_gives_the_same_one(script, tmp_path)
         (DQN, named("Walks", where="nowhere"), "no action mask"),
         (PPO_MASK, named("Ledger"), "ppo_selfplay_mask.py"),
         (SELFPLAY, named("Ledger", first_seat=1), "must be from 0 to 2"),
+        (SELFPLAY, named("Ledger", truncates=True), "a batched game was truncated.*AEC env"),
+        (DQN, named("Ledger", truncates=True, mode="SameStep"), "a batched game was truncated.*AEC env"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_batched_env_that_cannot_be_trained_is_refused(script, flags, cause, tmp_path):
-    with pytest.raises(script.module.InputError, match=cause):
+    with pytest.raises(InputError, match=cause):
         script.train(tmp_path, **flags)
 
 
@@ -186,7 +202,7 @@ def test_only_a_batched_factory_or_one_that_requires_it_is_given_the_seed(monkey
 
     def given(factory, **kwargs):
         monkeypatch.setattr(batched_envs, "factory", factory, raising=False)
-        return PPO_MASK.module.make_env("batched_envs:factory", kwargs, num_envs=4, seed=7)
+        return make_env("batched_envs:factory", kwargs, num_envs=4, seed=7)
 
     assert given(lambda num_envs, seed=0: (num_envs, seed)) == (4, 7)
     assert given(lambda num_envs, seed=0: (num_envs, seed), num_envs=2, seed=3) == (2, 3)
@@ -196,12 +212,19 @@ def test_only_a_batched_factory_or_one_that_requires_it_is_given_the_seed(monkey
 
 
 @each([PPO_MASK, DQN])
-@pytest.mark.parametrize("declared, final_obs", [("NextStep", True), ("nothing", False)])
-@pytest.mark.filterwarnings("ignore:the batched env has no metadata")
-def test_a_same_step_reset_that_is_not_declared_is_refused(script, declared, final_obs, tmp_path):
-    flags = named("Walks", mode="SameStep", declared=declared, final_obs=final_obs, strict=False)
-    with pytest.raises(script.module.InputError, match="must be SAME_STEP"):
+def test_a_same_step_reset_that_is_declared_as_next_step_is_refused(script, tmp_path):
+    flags = named("Walks", mode="SameStep", declared="NextStep", strict=False)
+    with pytest.raises(InputError, match="must be SAME_STEP"):
         script.train(tmp_path, **flags)
+
+
+@each([PPO_MASK, DQN, SELFPLAY, LSTM])
+@pytest.mark.parametrize("mode", MODES)
+def test_an_env_that_declares_no_autoreset_mode_is_refused_before_its_first_step(script, mode, tmp_path, monkeypatch):
+    steps = spy(monkeypatch, Walks, "step")
+    with pytest.raises(InputError, match=r'no metadata\["autoreset_mode"\].*SAME_STEP.*NEXT_STEP'):
+        script.train(tmp_path, **named("Walks", mode=mode, declared="nothing", final_obs=False))
+    assert not steps
 
 
 @each([PPO_MASK, DQN])

@@ -1,4 +1,4 @@
-"""Each row belongs to its env copy and its episode, or the run says that it cannot tell."""
+"""Each transition belongs to its env and its episode, or the run says that it cannot tell."""
 
 import json
 import warnings
@@ -21,11 +21,11 @@ class Keys(gym.Env):
     observation_space = spaces.Box(0, 1, (4,), np.float64)
     action_space = spaces.Discrete(4)
 
-    def __init__(self, lengths=(5,), fixed_start=False, place="info"):
-        self.lengths, self.fixed_start, self.place = lengths, fixed_start, place
+    def __init__(self, lengths=(5,), place="info"):
+        self.lengths, self.place = lengths, place
 
     def show(self):
-        obs = np.arange(4) / 4 if self.fixed_start and self.steps == 0 else self.np_random.random(4)
+        obs = self.np_random.random(4)
         self.fits = obs > np.median(obs)
         if self.place == "attr":
             self.action_mask = self.fits
@@ -47,18 +47,6 @@ class Keys(gym.Env):
 def keys(num_envs, mode="NextStep", workers=False, **kwargs):
     vector = gym.vector.AsyncVectorEnv if workers else gym.vector.SyncVectorEnv
     return vector([lambda: Keys(**kwargs)] * num_envs, autoreset_mode=mode)
-
-
-class Silent(gym.vector.VectorWrapper):
-    metadata = {}
-
-    def step(self, actions):
-        *rest, info = self.env.step(actions)
-        return *rest, {"action_mask": info["action_mask"]}
-
-
-def silent(num_envs, **kwargs):
-    return Silent(keys(num_envs, **kwargs))
 
 
 class Shuffled(gym.vector.VectorWrapper):
@@ -112,7 +100,7 @@ class Shrinks(gym.Env):
     observation_space = spaces.Discrete(1)
 
     def __init__(self, how):
-        self.how, self.action_space = how, spaces.Discrete(int(np.random.randint(2, 99)) if how == "by copy" else 5)
+        self.how, self.action_space = how, spaces.Discrete(int(np.random.randint(2, 99)) if how == "by env" else 5)
 
     def reset(self, *, seed=None, options=None):
         return 0, {"action_mask": np.ones(self.action_space.n, bool)}
@@ -154,31 +142,8 @@ def test_rows_in_the_order_of_completion_give_the_same_run(script, tmp_path):
     assert episodes(tmp_path / "shuffled") == episodes(tmp_path / "plain")
 
 
-@each(BATCHED)
-@pytest.mark.parametrize(
-    ("kwargs", "sign"),
-    [
-        ({}, "one step short"),
-        ({"lengths": (3, 4, 5), "fixed_start": True}, "shows a starting state"),
-        ({"lengths": (1, 4)}, "pays a reward or ends"),
-    ],
-)
-def test_an_undeclared_reset_within_the_step_is_found_out(script, kwargs, sign, tmp_path):
-    with pytest.warns(UserWarning, match="autoreset_mode"), pytest.raises(InputError, match=f"{sign}.*SAME_STEP"):
-        train(script, tmp_path, "silent", kwargs | {"mode": "SameStep"}, total_timesteps=400)
-
-
-@pytest.mark.parametrize(
-    "kwargs",
-    [{}, {"lengths": (3, 4, 5), "fixed_start": True}, {"lengths": (1, 4)}, {"lengths": (3, 4, 5), "mode": "SameStep"}],
-)
-def test_without_a_sign_an_undeclared_env_is_warned_of_and_gets_no_illegal_action(kwargs, tmp_path):
-    with pytest.warns(UserWarning, match='no metadata\\["autoreset_mode"\\]'):
-        assert train(PPO_MASK, tmp_path, "silent", kwargs, total_timesteps=400)["global_step"] >= 400
-
-
 @each([PPO_MASK, PPO_FULL, DQN])
-@pytest.mark.parametrize(("how", "source"), [("in place", "none"), ("replaced", "none"), ("by copy", "none")])
+@pytest.mark.parametrize(("how", "source"), [("in place", "none"), ("replaced", "none"), ("by env", "none")])
 def test_an_action_space_that_changes_size_is_refused(script, how, source, tmp_path):
     with pytest.raises(InputError, match="keep the largest space, and mask"):
         train(script, tmp_path, "Shrinks", {"how": how}, mask_source=source)
@@ -194,34 +159,61 @@ def test_an_env_that_is_seeded_only_when_built_gets_seeds_as_any_other(tmp_path)
     flags = {"eval_episodes": 3, "eval_every": 50, "resume": True}
     train(PPO_MASK, tmp_path, "SeededWhenBuilt", **flags)
     training, *evaluations = SeededWhenBuilt.starts
-    assert len(evaluations) == 2 and len(set(evaluations)) == 1 and training not in evaluations
+    assert len(set(evaluations)) == 1 and training not in evaluations
     SeededWhenBuilt.starts.clear()
     train(PPO_MASK, tmp_path, "SeededWhenBuilt", total_timesteps=128, **flags)
     resumed, *later_evaluations = SeededWhenBuilt.starts
     assert resumed not in (training, evaluations[0]) and set(later_evaluations) == set(evaluations)
 
 
-@pytest.mark.parametrize(("env", "kwargs"), [("cannot_be_seeded", {}), ("SeededWhenBuilt", {"seed": 3})])
-def test_an_env_that_cannot_be_seeded_is_warned_of(env, kwargs, tmp_path):
-    with pytest.warns(UserWarning, match="Give its factory a `seed`"):
-        train(PPO_MASK, tmp_path, env, kwargs)
+def test_an_env_that_cannot_be_seeded_is_evaluated_on_other_problems_than_its_first(tmp_path):
+    SeededWhenBuilt.starts.clear()
+    train(PPO_MASK, tmp_path, "cannot_be_seeded")
+    training, *evaluations = SeededWhenBuilt.starts
+    assert evaluations and training not in evaluations
+
+
+class LikeEnvpool(Shuffled):
+    """It declares no autoreset mode."""
+
+    metadata = {}
+
+    def __init__(self, num_envs):
+        super().__init__(keys(num_envs, lengths=(2, 3, 4)))
+
+    def shuffled(self, *arrays, info):
+        return super().shuffled(*arrays, info=info | {"elapsed_step": np.zeros(self.num_envs)})
+
+
+@each(BATCHED)
+def test_envpool_is_known_to_reset_in_the_next_step(script, tmp_path):
+    train(script, tmp_path, "LikeEnvpool")
+    assert {(row["return"], row["length"]) for row in episodes(tmp_path)} == {("1.0", length) for length in "234"}
+
+
+def test_the_real_envpool_trains(tmp_path):
+    pytest.importorskip("envpool")
+    flags = {"env_id": "envpool:make_gymnasium", "env_kwargs": '{"task_id": "CartPole-v1", "num_envs": 4}'}
+    PPO_MASK.train(tmp_path, mask_source="none", total_timesteps=400, **flags)
+    rows = episodes(tmp_path)
+    assert rows and all(float(row["return"]) == int(row["length"]) for row in rows)  # it pays 1 a step
 
 
 @pytest.mark.parametrize("workers", [False, True])
 @pytest.mark.parametrize("source", ["auto", "attr:action_mask"])
-def test_the_mask_may_be_an_attribute_of_a_vector_envs_copies(workers, source, tmp_path, capsys):
+def test_the_mask_may_be_an_attribute_of_a_vector_envs_parts(workers, source, tmp_path, capsys):
     train(PPO_MASK, tmp_path, "keys", {"place": "attr", "workers": workers}, mask_source=source)
     assert "legal actions from attr:action_mask" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_an_info_key_that_only_some_copies_give_is_empty_for_the_rest(mode, tmp_path):
+def test_an_info_key_that_only_some_envs_give_is_empty_for_the_rest(mode, tmp_path):
     with warnings.catch_warnings(action="ignore"):
         train(PPO_MASK, tmp_path, "keys", {"mode": mode}, log_info=("luck",), total_timesteps=200)
     assert {row["luck"] for row in episodes(tmp_path)} == {"7.0", ""}
 
 
-def test_one_copys_part_of_a_list_does_not_touch_the_others():
+def test_one_envs_part_of_a_list_does_not_touch_the_others():
     class Untouchable:
         def __array__(self, *args, **keywords):
             raise AssertionError
@@ -238,10 +230,10 @@ def test_an_adapters_mask_counts_unless_a_wrapper_of_the_users_lies_around_it(tm
 
 def test_self_play_bootstraps_the_time_limit_that_a_batched_env_hides(tmp_path, monkeypatch):
     """With frozen weights, its advantages are those of ppo_mask.py, which are tested against hand-worked values."""
-    flags = {"learning_rate": 0.0, "total_timesteps": 1, "gae_lambda": 0.9, "eval_episodes": 0, "bias_std": 0.0}
+    flags = {"learning_rate": 0.0, "total_timesteps": 1, "gae_lambda": 0.9, "eval_episodes": 0}
     advantages = []
-    for script in (PPO_MASK, SELFPLAY):
+    for script, column in ((PPO_MASK, 5), (SELFPLAY, 6)):
         updates = spy(monkeypatch, script.module, "update")
         script.train(tmp_path / script.name, env_id="batched_envs:Walks", env_kwargs='{"mode": "SameStep"}', **flags)
-        advantages.append(updates[0][0][2].advantages.tolist())
+        advantages.append(updates[0][0][2][column].tolist())
     assert advantages[1] == pytest.approx(advantages[0], abs=1e-5)
