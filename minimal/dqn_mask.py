@@ -348,7 +348,8 @@ def train(args: Args) -> dict[str, Any]:
     # Greedy play can loop where sampling gets through, so both are evaluated and the better counts.
     greedy = evaluate(q_network.eval(), env_fn, args, device, greedy=True)
     sampled = evaluate(q_network, env_fn, args, device, greedy=False)
-    best = max((mean for mean in (greedy, sampled) if mean is not None), default=None)
+    margin = 3 * np.ptp(episodic_returns or [0]) / max(args.eval_episodes, 100)  # a few episodes can miss a rare loss
+    best = sampled if greedy is None or (sampled is not None and sampled > greedy + margin) else greedy
     result = {"eval_greedy_return_mean": greedy, "eval_sampled_return_mean": sampled, "eval_return_mean": best}
     for name, mean in result.items():
         if mean is not None:

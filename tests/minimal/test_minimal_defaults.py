@@ -217,6 +217,20 @@ def test_the_headline_is_the_better_of_greedy_play_and_sampling(script, sign):
     assert result["eval_return_mean"] == (result["eval_sampled_return_mean"] if sign == 1 else 0)
 
 
+@each(*STOCHASTIC)
+@pytest.mark.parametrize(("first", "style"), [(0.0, "sampled"), (-1000.0, "greedy")])
+def test_sampling_must_lead_by_more_than_a_rare_loss_seen_in_training_could_explain(script, first, style):
+    class RareLoss(Alternate):
+        def play(self, share):
+            reward, terminated = super().play(share)
+            return reward + first * (next(self.clock) == 0), terminated
+
+    env_id = register(RareLoss, script=script, sign=1, clock=count())
+    result = run(script, env_id, total_timesteps=96, learning_rate=0.0)
+    assert result["eval_sampled_return_mean"] > result["eval_greedy_return_mean"] + 5
+    assert result["eval_return_mean"] == result[f"eval_{style}_return_mean"]
+
+
 @each(*TOYS)
 def test_evaluation_is_on_several_problems_that_training_did_not_see(script):
     played = []
