@@ -1,44 +1,43 @@
-"""Writes a run's greedy policy as one file that needs nothing of ours: .pt2 for torch, or .onnx.
+"""Writes a run's policy as one file that needs nothing of ours: .pt2 for torch, or .onnx.
 
     python -m mask_tools.export runs/maze --out policy.onnx
     python -m mask_tools.export runs/mine --out policy.pt2 --script my_ppo.py
 
-The file takes a batch of raw observations and boolean masks, and gives actions. Before it is kept, its actions are
-compared with those of the script's own `load` on random observations and masks.
+The file takes a batch of raw observations and their masks or bounds, and gives actions. Before it is written, its
+actions are compared with those of the script's own `load` in random states.
 """
 
 import importlib.util
 import json
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 import tyro
-from gymnasium import spaces
 
 from mask_tools.errors import InputError, errors_as_messages
+from mask_tools.evaluating.player import can_sample
 from mask_tools.exporting import files
-from mask_tools.exporting.inputs import named_inputs
-from mask_tools.exporting.policy import GreedyPolicy
-from mask_tools.reading.actions import Actions
+from mask_tools.exporting.examples import Examples, examples
+from mask_tools.exporting.policy import FilePolicy
+from mask_tools.files import replacing
+from mask_tools.inlining.plumbing import UPGRADE
 from mask_tools.runs.checkpoints import read_checkpoint
-from mask_tools.runs.loading import Spaces, stored_spaces
 from mask_tools.runs.origin import script_copies
 from mask_tools.stepping.making import make_env, wrap
 from mask_tools.studies.scripts import INSTALLED, outline
 
-STATES = 1000
 CANNOT = {
-    "ppo_full_mask": "it asks the env for a mask between sub-actions. If a flat mask will do, train with ppo_mask.py",
-    "ppo_lstm_mask": "it carries a memory from step to step",
-    "ppo_team_mask": "it picks the units that decide, and their views, outside its network",
-    "ppo_bounded": "it takes bounds and no mask, and keeps its action inside them outside its network",
-    "ddpg_bounded": "it takes bounds and no mask, and keeps its action inside them outside its network",
+    "conditional": "it asks the env for a mask between sub-actions. If a flat mask will do, train with ppo_mask.py",
+    "team": "it scores only the agents that have a choice, and their number changes with the state",
+}
+NOTES = {
+    "seat": "the mover's place in possible_agents",
+    "memory": "zeros at an episode's start, and then the last call's next_memory",
+    "noise": "fresh uniform draws from [0, 1) at each call, since the run plays by sampling. --greedy leaves it out",
 }
 
 
@@ -48,7 +47,8 @@ class Args:
     out: Path  # the file to write, which ends in .pt2 or .onnx
     script: Path | None = None  # the edited copy that trained the run. It is executed
     best: bool = False  # take best.pt, which --eval-every keeps
-    env_id: str | None = None  # take the spaces from this env: for an old checkpoint, or another number of rows
+    greedy: bool = False  # export greedy play, even where the run's evaluation chose sampling
+    env_id: str | None = None  # take the spaces from this env: if the checkpoint lacks them, or for more items
     env_kwargs: str = "{}"  # keywords for that env, as JSON
     env_wrapper: tuple[str, ...] = ()  # its wrappers, each module:Name
 
@@ -63,7 +63,8 @@ def our_script(name: str, run_dir: Path) -> Path:
     elif outline(copies[-1].read_bytes()).code != outline(ours[0].read_bytes()).code:
         raise InputError(
             f"the run's script differs from our {ours[0].name}, so its weights may mean something else there. Name the "
-            f"right one with --script: your own copy, or {copies[-1]} if you trust the run, since it is executed"
+            f"right one with --script: your own copy, {copies[-1]} if you trust the run, since it is executed, or "
+            f"{ours[0]} if the run is from an unedited script of another release"
         )
     return ours[0]
 
@@ -74,66 +75,39 @@ def import_file(path: Path) -> ModuleType:
         raise InputError(f"--script {path} is no Python file")
     sys.path.append(str(path.parent))  # for what it imports from beside itself
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise InputError(f"cannot import --script {path}: {error}. {UPGRADE}") from error
     return module
 
 
-def spaces_of(args: Args) -> Any:
+def env_of(args: Args) -> Any:
     if not args.env_id:
-        return stored_spaces(args.run_dir, args.best)
-    env = make_env(args.env_id, json.loads(args.env_kwargs), num_envs=1, seed=0)
+        return None
+    try:
+        kwargs = dict(json.loads(args.env_kwargs))
+    except (TypeError, ValueError):
+        raise InputError(f"--env-kwargs takes a JSON object, not {args.env_kwargs}") from None
+    env = make_env(args.env_id, kwargs, num_envs=1, seed=0)
     for wrapper in args.env_wrapper:
         env = wrap(env, wrapper)
-    found = {}
-    for name in "observation_space", "action_space":
-        space = getattr(env, f"single_{name}", None) or getattr(env, name)
-        found[name] = space(env.possible_agents[0]) if callable(space) else space  # PettingZoo's is a method
-    return Spaces(**found)
+    return env
 
 
-def random_obs(space: Any, rows: int, rng: np.random.Generator) -> Any:
-    """A Sequence or a Graph gets that many `rows`."""
-    if isinstance(space, spaces.Dict):
-        return {name: random_obs(part, rows, rng) for name, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(random_obs(part, rows, rng) for part in space)
-    if isinstance(space, spaces.Graph):
-        nodes = np.array([random_obs(space.node_space, rows, rng) for _ in range(rows)])
-        return spaces.GraphInstance(nodes, None, rng.integers(rows, size=(rows, 2)))
-    if isinstance(space, spaces.Sequence):
-        return np.array([random_obs(space.feature_space, rows, rng) for _ in range(rows)])
-    space.seed(int(rng.integers(2**31)))
-    if isinstance(space, spaces.Box):  # bounds are often far wider than the values, so sizes of all kinds are tried
-        sizes = rng.standard_normal(space.shape) * 10 ** rng.uniform(-1, 3)
-        return sizes.clip(space.low, space.high).astype(space.dtype)
-    return space.sample()
-
-
-def random_states(env: Any, actions: Actions, has_lists: bool) -> list[tuple[Any, np.ndarray]]:
-    rng = np.random.default_rng(0)
-    states = []
-    for _ in range(STATES):
-        rows = int(rng.integers(actions.size)) + 1 if has_lists else actions.size
-        mask = (rng.random(actions.size) < rng.random()) & (np.arange(actions.size) < rows)
-        mask[actions.offsets + rng.integers(np.minimum(actions.nvec, rows))] = True
-        states.append((random_obs(env.observation_space, rows, rng), mask))
-    return states
-
-
-def compare(run: files.Runner, module: GreedyPolicy, inputs: dict[str, np.ndarray], expected: np.ndarray) -> None:
-    """Two actions count as the same if rounding alone can have chosen between them."""
-    actions = module.actions
-    found = [run({name: array[span] for name, array in inputs.items()}) for span in (slice(1), slice(1, None))]
-    places = np.concatenate(found).reshape(STATES, -1) - actions.start + actions.offsets
-    expected_places = expected.reshape(STATES, -1) - actions.start + actions.offsets
-    scores = module.scores(*map(torch.from_numpy, inputs.values())).numpy()
-    gaps = np.take_along_axis(scores, places, 1) - np.take_along_axis(scores, expected_places, 1)
-    same = np.abs(gaps) <= 1e-5 * np.abs(scores).max(1, keepdims=True)
-    same &= (places >= actions.offsets) & np.take_along_axis(inputs["mask"], places, 1)
-    if not same.all():
+def compare(run: files.Runner, states: Examples) -> None:
+    """Rounding may break a near tie the other way, so one state in a hundred may differ."""
+    count = len(states.outputs["action"])
+    spans = np.array_split(np.arange(1, count), count // 8)
+    found = [run({name: x[span] for name, x in states.inputs.items()}) for span in [[0], *spans]]  # any batch size
+    differs = np.zeros(count, bool)
+    for parts, expected in zip(zip(*found), states.outputs.values()):
+        tolerance = 1e-3 * np.abs(expected).max() if expected.dtype.kind == "f" else 0
+        differs |= ~np.isclose(np.concatenate(parts), expected, rtol=0, atol=tolerance).reshape(count, -1).all(1)
+    if differs.mean() > 0.01:
         raise InputError(
-            f"the file's action differs from the policy's in {(~same).any(1).sum()} of {STATES} states, so it is not "
-            "kept. It takes the largest legal output of agent(agent.normalise(obs)): keep an edit inside those two"
+            f"the file's action differs from the policy's in {differs.sum()} of {count} states, so it is not written. "
+            "It holds only the tensor operations of the script's Agent.act: keep an edit to those"
         )
 
 
@@ -141,33 +115,27 @@ def main(args: Args) -> None:
     if args.out.suffix not in (".pt2", ".onnx"):
         raise InputError(f"--out must end in .pt2 or .onnx, not {args.out.name}")
     name = read_checkpoint(args.run_dir, lazy=True, best=args.best)["script"]
-    if name in CANNOT:
-        raise InputError(f"a policy of {name}.py cannot be one file: {CANNOT[name]}. Ship it with the script's `load`")
     script = import_file(args.script or our_script(name, args.run_dir))
-    env = spaces_of(args)
-    agent, reader, flags = script.load_agent(args.run_dir, env, args.best)
-    policy = script.load(args.run_dir, env, args.best)
-    actions = Actions(env.action_space)
+    if why := CANNOT.get(script.Args.form):
+        raise InputError(f"a policy of {name}.py cannot be one file: {why}. Ship it with the script's `load`")
+    policy = script.load(args.run_dir, env_of(args), args.best)
+    states = examples(policy, greedy=args.greedy or policy.greedy or not can_sample(policy.agent))
 
-    states = random_states(env, actions, bool(getattr(reader, "listed", ())))
-    each = [named_inputs(reader, obs) | {"mask": mask} for obs, mask in states]
-    inputs = {name: np.array([state[name] for state in each]) for name in each[0]}
-    expected = []
-    for obs, mask in states:
-        parts = np.split(mask, actions.offsets[1:])
-        lists = [start + np.flatnonzero(part) for start, part in zip(actions.start, parts)]
-        expected.append(policy(obs, (lists[0] if actions.discrete else lists) if flags.mask_indices else mask))
+    module = FilePolicy(policy, list(states.others), states.dtype).eval()
+    example = {name: x[:7] for name, x in states.inputs.items()}
+    is_onnx = args.out.suffix == ".onnx"
+    content = files.as_onnx(module, example, list(states.outputs)) if is_onnx else files.as_pt2(module, example)
+    compare(files.onnx_runner(content) if is_onnx else files.pt2_runner(content), states)
+    with replacing(args.out) as draft:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
 
-    module = GreedyPolicy(agent, reader, actions, states[0][0]).eval()
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=args.out.parent) as folder:  # so that a failure leaves an older file as it was
-        draft = Path(folder, args.out.name)
-        files.write(module, {name: array[:7].copy() for name, array in inputs.items()}, draft)
-        compare(files.runner(draft), module, inputs, np.array(expected))
-        draft.replace(args.out)
-    print(f"{args.out} gives the policy's actions in {STATES} random states. Its inputs, in order:")
-    for name, array in inputs.items():
-        print(f"  {name}: {array.dtype} ({', '.join(['batch', *map(str, array.shape[1:])])})")
+    print(
+        f"{args.out} gives the policy's actions in {len(states.outputs['action'])} random states. Its inputs, in order:"
+    )
+    for name, x in example.items():
+        note = f": {NOTES[name]}" if name in NOTES and name in states.others else ""
+        print(f"  {name}: {x.dtype} ({', '.join(['batch', *map(str, x.shape[1:])])}){note}")
 
 
 if __name__ == "__main__":

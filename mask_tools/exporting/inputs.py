@@ -12,30 +12,38 @@ from torch import Tensor
 from mask_tools.errors import InputError
 from mask_tools.reading.places import pick
 
+MOST_NODES = 512  # a file's shapes are fixed, so it scores every pair of nodes as a possible edge
 
-def reads_rows(reader: Any) -> bool:
+
+def reads_items(reader: Any) -> bool:
     return hasattr(reader, "listed")  # by what it has, since a standalone script brings its own classes
-
-
-def entries_of(reader: Any) -> list[Any]:
-    return [*reader.rows, *reader.context] if reads_rows(reader) else reader.entries
 
 
 def named_inputs(reader: Any, obs: Any) -> dict[str, np.ndarray]:
     """One observation as the file takes it: each entry in its space's dtype, and a Sequence or Graph padded."""
     inputs = {}
-    for listed in reader.listed if reads_rows(reader) else ():
+    for listed in reader.listed if reads_items(reader) else ():
         name = listed.name or "obs"
-        inputs[name], count, links = listed.read(obs)
+        inputs[name], count = listed.read(obs)
         inputs[f"{name}_count"] = np.array(count, np.int64)
         if listed.is_graph:
-            inputs[f"{name}_links"] = links
-    for entry in entries_of(reader):
+            inputs |= edge_matrices(name, listed.num_rows, *listed.read_edges(obs, count))
+    for entry in [*reader.rows, *reader.context] if reads_items(reader) else reader.entries:
         if entry.shape is None:
             raise InputError(f"a file takes arrays, and the observation {entry.name} is {entry.space}")
-        name = "obs_" * (entry.name in ("mask", "action")) + (entry.name or "obs")  # those two names are taken
-        inputs[name] = np.asarray(pick(obs, entry.name) if entry.name else obs, entry.space.dtype)
+        inputs[entry.name or "obs"] = np.asarray(pick(obs, entry.name) if entry.name else obs, entry.space.dtype)
     return inputs
+
+
+def edge_matrices(name: str, nodes: int, links: np.ndarray, features: np.ndarray) -> dict[str, np.ndarray]:
+    """Both begin with (source, target)."""
+    if nodes > MOST_NODES:
+        raise InputError(f"a file takes a Graph of at most {MOST_NODES} nodes, not {nodes}: use the script's `load`")
+    is_linked = np.zeros((nodes, nodes), bool)
+    is_linked[*links.T] = True
+    edges = np.zeros((nodes, nodes, features.shape[1]), np.result_type(features, np.float32))
+    edges[*links.T] = features
+    return {f"{name}_links": is_linked} | ({f"{name}_edges": edges} if edges.size else {})
 
 
 def flat(entry: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -47,27 +55,49 @@ def flat(entry: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def joined_rows(reader: Any, inputs: list[Tensor], dtype: torch.dtype) -> Tensor:
+def edge_lines(links: list[Tensor], edges: list[Tensor | None], filled: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `reading.items.edge_table`, with a line for each pair of nodes in each Graph, and for each self-loop."""
+    batch, nodes = filled.shape
+    pairs = torch.tensor(np.indices((nodes, nodes)).reshape(2, -1).T.copy())
+    loops = torch.tensor(np.arange(nodes) * (nodes + 1))  # their places among the pairs
+    linked = [(link & filled[:, :, None] & filled[:, None]).flatten(1).to(dtype) for link in links]
+    parallel = torch.stack(linked).sum(0)
+    added_loops = (filled & (parallel[:, loops] == 0)).to(dtype)
+
+    ends = torch.cat([pairs] * len(links) + [pairs[loops]]).to(dtype).expand(batch, -1, -1)
+    shares = torch.cat([link / parallel.clamp(min=1) for link in linked] + [added_loops], 1)
+    given = torch.cat([*linked, added_loops * 0], 1)
+    columns = [ends, shares[..., None], given[..., None]]
+    for index, (link, features) in enumerate(zip(linked, edges)):
+        if features is not None:
+            block = torch.where(link[..., None] > 0, features.flatten(1, 2).to(dtype), 0)
+            before, after = index * nodes**2, (len(links) - index - 1) * nodes**2 + nodes
+            columns.append(torch.nn.functional.pad(block, (0, 0, before, after)))
+    return torch.cat(columns, -1)
+
+
+def joined_items(reader: Any, inputs: list[Tensor], dtype: torch.dtype) -> Tensor:
     given = iter(inputs)
-    columns = []
-    links = []
+    columns, links, edges = [], [], []
     for listed in reader.listed:
-        rows = next(given)
+        items = next(given)
         filled = torch.arange(reader.num_rows) < next(given)[:, None]
-        columns.append(torch.where(filled[..., None], rows, 0).to(dtype))
-        links += [next(given).to(dtype)] if listed.is_graph else []
+        columns.append(torch.where(filled[..., None], items, 0).to(dtype))
+        if listed.is_graph:
+            links.append(next(given))
+            edges.append(next(given) if listed.edge_width else None)
     columns += [flat(entry, next(given), dtype).unflatten(1, (reader.num_rows, -1)) for entry in reader.rows]
     if not reader.listed:
         filled = (torch.cat(columns, -1) != 0).any(-1)
     columns += [flat(entry, next(given), dtype)[:, None].expand(-1, reader.num_rows, -1) for entry in reader.context]
-    all_links = [torch.stack(links).sum(0)] if links else []
-    return torch.cat([*columns, filled[..., None].to(dtype), *all_links], -1)
+    table = torch.cat([*columns, filled[..., None].to(dtype)], -1).flatten(1)
+    return torch.cat([table, edge_lines(links, edges, filled, dtype).flatten(1)], 1) if links else table
 
 
 def joined(reader: Any, inputs: list[Tensor], dtype: torch.dtype) -> Tensor:
     """From a batch of each of `named_inputs`, in their order. `dtype` is that of what `reader` gives."""
-    if reads_rows(reader):
-        return joined_rows(reader, inputs, dtype)
+    if reads_items(reader):
+        return joined_items(reader, inputs, dtype)
     if reader.single_entry:
         [entry] = reader.entries
         return inputs[0].long() - int(entry.space.start) if entry.discrete else inputs[0]
