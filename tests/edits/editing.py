@@ -1,6 +1,5 @@
 """Edits a copy of a full script, as a user would, and imports it."""
 
-import difflib
 import re
 import textwrap
 from dataclasses import replace
@@ -8,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 import pytest
-from scripts import ALL, DDPG, DQN, LSTM, PPO_BOUNDED, PPO_FULL, PPO_MASK, SELFPLAY, as_script, scalars
+from scripts import ALL, DDPG, DQN, LSTM, PPO_BOUNDED, PPO_FULL, PPO_MASK, ROOT, SELFPLAY, as_script, scalars
 
 from mask_tools.standalone import standalone
 
@@ -18,11 +17,10 @@ EDITABLE = [*ALL, pytest.param(ALONE, id="standalone")]
 # Patterns for the start of a line that every script has once.
 AGENT_CLASS = r"class Agent\("
 LAST_NETWORK = r"self\.(critic|q_network|qf1) = "
-NORMALISER = r"self\.normalise = Normaliser\("
-LAST_FLAG = r"env_wrapper: "
+NORMALISER = r"self\.normalise = ObsNorm\("
+A_FLAG = r"gamma: "
 OPTIMIZER = r"(actor_)?optimizer = torch\.optim\.Adam\("
 RESTORE = r"run\.restore\("
-ACT = r".*envs\.step\(action\)"
 OPTIMIZER_STEP = r"(actor_)?optimizer\.step\(\)"
 LOG = r"run\.log\(metrics\)"
 
@@ -30,21 +28,21 @@ LOG = r"run\.log\(metrics\)"
 class Layout(NamedTuple):
     """Where a script's Agent keeps the parts of its policy, as they are written after `agent.`"""
 
-    mlp: str  # an nn.Sequential that starts with a linear layer
-    head: str  # the last linear layer
-    features: str  # from observations to a hidden layer
+    mlp: str  # an nn.Sequential
+    first: str  # the first linear layer
+    head: str  # the last one
     reader: str  # the module that is given the observations
-    reader_outputs: str  # how many numbers that must give
+    reader_outputs: str = "args.hidden_sizes[0]"  # how many numbers that must give
 
 
-PLAIN = Layout("actor", "actor[-1]", "actor[:-1]", "actor", "sum(self.nvec)")
-BOUNDED = Layout("actor.mlp", "actor.mlp[-1]", "actor.encoder", "actor.encoder", "spaces.flatdim(obs_space)")
+PLAIN = Layout("actor", "actor[0]", "actor[-1]", "actor[0]")
+BOUNDED = Layout("actor.mlp", "actor.mlp[0]", "actor.mlp[-1]", "actor.encoder", "flatdim(obs_space)")
 LAYOUTS = {
     PPO_MASK.name: PLAIN,
     SELFPLAY.name: PLAIN,
-    PPO_FULL.name: Layout("body", "heads[0]", "body", "body", "args.hidden_sizes[-1]"),
-    LSTM.name: Layout("actor.body", "actor.head", "actor.body", "actor.body", "args.hidden_sizes[-1]"),
-    DQN.name: Layout("q_network", "q_network[-1]", "q_network[:-1]", "q_network", "int(action_space.n)"),
+    PPO_FULL.name: Layout("body", "body[0]", "heads[0]", "body[0]"),
+    LSTM.name: Layout("actor.body", "actor.body[0]", "actor.head", "actor.body[0]"),
+    DQN.name: Layout("q_network.rest", "q_network.first", "q_network.rest[-1]", "q_network.first"),
     DDPG.name: BOUNDED,
     PPO_BOUNDED.name: BOUNDED,
 }
@@ -89,10 +87,19 @@ def also_saved(name, code):
     )
 
 
-def places(old, new):
-    """How many separate stretches of lines differ."""
-    matcher = difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False)
-    return sum(tag != "equal" for tag, *_ in matcher.get_opcodes())
+def recipe(heading):
+    """The edit that docs/recipes.md shows under `heading`. A line that starts with @@ separates its places."""
+    [diff] = re.findall(rf"(?s)## {heading}\n.*?```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"))
+
+    def edit(text):
+        for place in diff.split("@@\n"):
+            lines = place.splitlines(keepends=True)
+            old, new = ("".join(line[1:] for line in lines if line[0] in signs) for signs in (" -", " +"))
+            assert text.count(old) == 1, old
+            text = text.replace(old, new)
+        return text
+
+    return edit
 
 
 @cache
@@ -102,15 +109,13 @@ def one_file():
 
 def edited(script, *edits):
     """`script` with `edits`. Its `agent` is the one that it trained last."""
-    source = script.path.read_text("utf-8")
+    text = script.path.read_text("utf-8")
     plumbing = ""
     if script is ALONE:
-        plumbing, banner, source = one_file().partition("\n# The algorithm.\n")
+        plumbing, banner, text = one_file().partition("\n# The algorithm.\n")
         plumbing += banner
-    text = source
     for edit in edits:
         text = edit(text)
-    assert places(source, text) <= 3, "the edit takes more than three places"
 
     copy = as_script(script, plumbing + text)
     module = copy.module

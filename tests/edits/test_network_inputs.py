@@ -22,7 +22,7 @@ def inputs_of(kind, copy, run_dir, **keywords):
 
     with register_module_forward_hook(note):
         [(obs, _, _)] = loaded_actions(copy, run_dir, 1, **keywords)
-    return obs, inputs[0]
+    return obs, next(given for given in inputs if len(given) == 1)  # `load` first tries its stored states
 
 
 @each(ALL)
@@ -66,7 +66,7 @@ def test_the_size_of_the_input_is_printed_with_the_entry_that_makes_it_large(scr
     monkeypatch.setitem(toy_envs.OBSERVATION_SPACES, "graph", space)
     script.train(tmp_path, env={"obs": "graph"}, total_timesteps=1, eval_episodes=0)
     [line] = [line for line in capsys.readouterr().out.splitlines() if "edge_index" in line and "inputs" in line]
-    assert "1100 inputs" in line.replace(",", "") and "1000" in line and "(50, 2)" in line
+    assert "1100 inputs" in line and "1000" in line and "(50, 2)" in line
 
 
 @pytest.mark.parametrize(("obs", "size"), [("box", 3), ("discrete", 5), ("chw", 3 * 30 * 20)])
@@ -85,19 +85,19 @@ def test_no_norm_obs_leaves_the_observations_as_they_are_also_after_a_resume(scr
     np.testing.assert_array_equal(given[0], obs)
 
     script.train(tmp_path / "on", env=keywords, save_model=False)
-    assert script.agent.normalise(obs[None]).min() < 0
+    assert script.agent.normalise(torch.tensor(obs)).min() < 0
 
 
 @pytest.mark.parametrize(("scaled", "low", "high"), [(True, 0, 0.01), (False, 0.5, 1)])
 def test_a_few_steps_of_adam_do_not_saturate_the_layer_after_the_convolutions(scaled, low, high):
     torch.manual_seed(0)
-    net = ppo_mask.network(spaces.Box(0, 1, (1, 12, 12)), ppo_mask.Args(cnn="chw"), 1, gain=1.0)
-    if not scaled:  # as an old checkpoint has it
-        net.load_state_dict({name: value for name, value in net.state_dict().items() if "scale" not in name})
+    net = ppo_mask.network(spaces.Box(0, 1, (1, 12, 12)), 1, 1.0, ppo_mask.Args(cnn="chw"))
+    if not scaled:
+        net[0][-2].scale.fill_(1)
     optimizer = torch.optim.Adam(net.parameters(), 2e-3)
     images = torch.randn(32, 1, 12, 12)
     for _ in range(5):
         optimizer.zero_grad()
         (net(images) - 20).square().mean().backward()
         optimizer.step()
-    assert low <= (net[:7](images).abs() > 0.99).float().mean() <= high
+    assert low <= (net[:2](images).abs() > 0.99).float().mean() <= high

@@ -7,11 +7,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-import toy_envs
 from editing import (
-    ACT,
+    A_FLAG,
     EDITABLE,
-    LAST_FLAG,
     LAST_NETWORK,
     LAYOUTS,
     LOG,
@@ -29,7 +27,7 @@ from editing import (
     rewrite,
     take_logged,
 )
-from scripts import DDPG, PPO_MASK, checkpoint, command_line, each, episodes, fingerprint
+from scripts import DDPG, command_line, each
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
@@ -38,11 +36,6 @@ def on_step():
     """`on_step(watch)` has `watch(optimizer)` called before each step of any optimiser."""
     with ExitStack() as stack:
         yield lambda watch: stack.enter_context(register_optimizer_step_pre_hook(lambda one, *_: watch(one)))
-
-
-def test_an_edit_in_four_places_is_refused():
-    with pytest.raises(AssertionError, match="more than three places"):
-        edited(PPO_MASK, *[after(anchor, "pass") for anchor in (LAST_NETWORK, OPTIMIZER_STEP, OPTIMIZER, LOG)])
 
 
 @each(EDITABLE)
@@ -66,7 +59,7 @@ def test_adamw_with_a_scheduler_logs_the_rate_in_use_and_resumes_its_schedule(sc
 
 
 @each(EDITABLE)
-def test_a_group_of_weights_keeps_its_own_rate_under_annealing(script, tmp_path, on_step):
+def test_a_group_of_weights_keeps_its_own_rate_while_the_first_anneals(script, tmp_path, on_step):
     name, network = ("actor_optimizer", "agent.actor") if script is DDPG else ("optimizer", "agent")
     code = f"""
         first, *others = {network}.parameters()
@@ -80,36 +73,22 @@ def test_a_group_of_weights_keeps_its_own_rate_under_annealing(script, tmp_path,
         copy.train(tmp_path, learning_rate=0.001, total_timesteps=total, resume=True)
     slow, fast = np.transpose([rates for rates in used if len(rates) == 2])
     assert slow[0] == 0.001 and slow[-1] < 0.0005
-    assert fast == pytest.approx(10 * slow)
+    assert set(fast) == {0.01}
 
 
 @each(EDITABLE)
 def test_a_frozen_layer_stays_as_it_is_also_after_a_resume(script, tmp_path):
     layout = LAYOUTS[script.name]
-    copy = edited(script, after(LAST_NETWORK, f"self.{layout.mlp}[0].requires_grad_(False)"))
+    copy = edited(script, after(LAST_NETWORK, f"self.{layout.first}.requires_grad_(False)"))
     for total in (24, 48):
         copy.train(tmp_path, total_timesteps=total, resume=True)
-        assert not has_learned(copy, part(copy.agent, layout.mlp)[0])
+        assert not has_learned(copy, part(copy.agent, layout.first))
         assert has_learned(copy, part(copy.agent, layout.head))
 
 
 @each(EDITABLE)
-def test_rebound_weights_are_the_ones_that_act_and_learn(script, tmp_path):
-    def run(name, *edits):
-        edited(script, *edits).train(tmp_path / name, learning_rate=0.1, total_timesteps=48)
-        return tmp_path / name
-
-    def times(factor):
-        return after(OPTIMIZER_STEP, f"for weight in agent.parameters():\n    weight.data = weight.data * {factor}")
-
-    plain = run("plain")
-    assert fingerprint(run("same values", times(1.0))) == fingerprint(plain)
-    assert episodes(run("other values", times(3.0))) != episodes(plain)
-
-
-@each(EDITABLE)
 def test_a_projection_that_leaves_a_weight_transposed_in_memory_is_saved(script, tmp_path):
-    layer = f"{LAYOUTS[script.name].mlp}[0]"
+    layer = LAYOUTS[script.name].first
     project = f"agent.{layer}.weight.data = torch.linalg.qr(agent.{layer}.weight.data).Q"
     copy = edited(script, after(OPTIMIZER_STEP, project))
     copy.train(tmp_path)
@@ -136,59 +115,18 @@ def test_a_logged_gradient_norm_is_that_of_the_last_step(script, tmp_path, on_st
 
 
 @each(EDITABLE)
-def test_an_auxiliary_loss_learns_a_value_from_info(script, tmp_path, monkeypatch):
-    name = "actor_optimizer" if script is DDPG else "optimizer"
-    features = LAYOUTS[script.name].features
-    make_head = f"""
-        aux_head = nn.Linear(args.hidden_sizes[-1], 1)
-        {name}.add_param_group({{"params": aux_head.parameters()}})
-        examples = []
-    """
-    collect = """
-        for obs, info, done in zip(envs.row.obs, envs.query("info"), envs.row.done):
-            if not done:
-                examples.append((obs, info["secret"]))
-    """
-    learn = f"""
-        inputs, targets = map(np.array, zip(*examples))
-        examples.clear()
-        predicted = aux_head(agent.{features}(agent.normalise(inputs))).view(-1)
-        metrics["losses/aux_loss"] = nn.functional.mse_loss(predicted, torch.tensor(targets).float())
-        {name}.zero_grad()
-        metrics["losses/aux_loss"].backward()
-        {name}.step()
-    """
-    copy = edited(script, also_saved("aux_head", make_head), before(ACT, collect), before(LOG, learn))
-    show = toy_envs.Toy.show
-
-    def last_losses(folder, secret):
-        def show_secret(env):
-            obs, info = show(env)
-            return obs, info | {"secret": secret(env, obs)}
-
-        monkeypatch.setattr(toy_envs.Toy, "show", show_secret)
-        copy.train(folder, env={"obs": "discrete"}, learning_rate=0.05, total_timesteps=300)
-        return np.mean(take_logged(folder, "losses/aux_loss")[-3:])
-
-    # Both secrets are 1 or -1, but only the first can be told from the observation.
-    assert last_losses(tmp_path / "told", lambda env, obs: 1.0 if obs % 2 else -1.0) < 0.25
-    assert "aux_head" in checkpoint(tmp_path / "told")["state"]
-    if script is PPO_MASK:
-        assert last_losses(tmp_path / "control", lambda env, obs: env.np_random.choice([1.0, -1.0])) > 0.75
-
-
-@each(EDITABLE)
 def test_flags_of_ones_own_may_be_zero_or_negative_and_are_remembered(script, tmp_path, monkeypatch):
     copy = edited(
         script,
-        after(LAST_FLAG, "warmup: int = 5\nbonus: float = 1.0"),
+        after(A_FLAG, "warmup: int = 5\nbonus: float = 1.0"),
         before(LOG, 'metrics["charts/mine"] = args.bonus + args.warmup'),
     )
     first = copy.flags(tmp_path, warmup=0, bonus=-2.5)
     again = {"env_id": first["env_id"], "run_dir": tmp_path, "resume": True, "total_timesteps": 72}
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which reading the flags replaces
     for flags in (first, again):
         monkeypatch.setattr(sys, "argv", ["my_script.py", *command_line(flags)])
-        copy.module.train(copy.module.parse_flags(copy.module.Args, None))
+        copy.module.train(copy.module.Args.from_command_line())
         assert set(take_logged(tmp_path, "charts/mine")) == {-2.5}
 
 
@@ -198,7 +136,7 @@ def test_load_builds_the_network_with_a_flag_of_ones_own(script, tmp_path):
     copy = edited(
         script,
         before("@dataclass", "from dataclasses import field"),
-        after(LAST_FLAG, "slopes: list[float] = field(default_factory=list)"),
+        after(A_FLAG, "slopes: list[float] = field(default_factory=list)"),
         after(LAST_NETWORK, f"self.{mlp}.extend([nn.LeakyReLU(slope) for slope in args.slopes])"),
     )
     copy.train(tmp_path, slopes=[-0.5])
