@@ -72,11 +72,12 @@ def examine_mask(plan: Plan, state: State, wanted: str, report: Report) -> Legal
         plan = plan.flagged("--end-on-empty-mask")
     legal = Legal(reading.draw, {f"it is {reading}": mask_flags.with_mask(plan, reading, state)}, source=reading.source)
     for rival in finding.rivals:
-        with suppress(Refusal):  # no adapter gives this reading for this API
-            legal.answers |= {} if rival.late else {f"it is {rival}": mask_flags.with_mask(plan, rival, state)}
-    if any(rival.late for rival in finding.rivals):
-        legal.questions.append(f"the experiment suggests that {masks.LATE}. Is it right as it is?")
-    elif finding.rivals:
+        if rival.late:
+            legal.questions.append(f"the experiment suggests that {masks.LATE}. Is it right as it is?")
+        else:
+            with suppress(Refusal):  # no adapter gives this reading for this API
+                legal.answers[f"it is {rival}"] = mask_flags.with_mask(plan, rival, state)
+    if finding.rivals and not legal.questions:
         hint = " The experiment suggests that the mask is inverted." if evidence.best and reading.invert else ""
         legal.questions.append(f"what does {reading.source} hold?{hint}")
     return legal
@@ -103,8 +104,8 @@ def seat_players(legal: Legal, words: dict[str, str]) -> None:
         if "--end-on-empty-mask" in plan.flags:
             raise Refusal("a player had no legal move in a game that was not over: end the game there, or allow a pass")
         for whose, word in words.items():
-            conditions = [answer] * len(legal.questions) + [f"the reward is {whose}"] * (len(words) > 1)
-            answers[", and ".join(conditions)] = replace(plan, script=SELF_PLAY).wrapped(word)
+            condition = f"{answer}, and the reward is {whose}" if legal.questions else f"the reward is {whose}"
+            answers[condition] = replace(plan, script=SELF_PLAY).wrapped(word)
     legal.answers = answers
     if len(words) > 1:
         legal.questions.append("is the reward the mover's, or from one player's side?")

@@ -10,7 +10,6 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from mask_tools.adapters.from_vec_env import is_vec_env
 from mask_tools.adapters.old_gym import has_info, without_checks
-from mask_tools.adapters.open_spiel import refuse_shimmy
 from mask_tools.checks.places import layers
 from mask_tools.checks.plan import SELF_PLAY, Plan, Refusal, adapter, describe
 from mask_tools.checks.random_play import OldApi, reset
@@ -79,7 +78,6 @@ def examine_batch(plan: Plan, env: VectorEnv, one_player: bool) -> tuple[Plan, s
 def examine_interface(plan: Plan, one_player: bool) -> tuple[Plan, str]:
     """The plan with any adapter, and the API in words. Raises OldApi where OldGym is needed."""
     with plan.build() as env:
-        refuse_shimmy(env)
         if isinstance(env, VectorEnv):  # first, since envpool's are gymnasium.Envs too
             return examine_batch(plan, env, one_player)
         if is_vec_env(env):

@@ -63,8 +63,9 @@ def find_masks(plan: Plan, wanted: str, notes: list[str]) -> dict[str, object]:
         else:
             notes += [f"the usual masks were passed over: {one}" for one in failures[:1] if isinstance(one, Rejected)]
             return options
-    advice = "If that action was illegal, the masks may be inverted or late. " * isinstance(failures[0], Rejected)
-    raise Refusal(f"this env is for a team, but {failures[0]}\n{advice}--mask-source names the masks' place, or none")
+    if isinstance(failures[0], Rejected):
+        raise Refusal(f"this env is for a team, but {failures[0]}\nAre the masks inverted, or a step late?")
+    raise Refusal(f"this env is for a team, but {failures[0]}\nName the masks' place with --mask-source, or say none")
 
 
 def examine_masks(plan: Plan, reading: Reading, report: Report) -> Plan:
