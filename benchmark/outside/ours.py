@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -65,8 +66,8 @@ def train(task: Task, seed: int, settings: dict[str, Any], clock: Clock) -> int:
             share = clock.read()
             clock.judge_if_due(self.policy_now)
             if share > 0:
-                args.total_timesteps = int(self.envs.global_step / share) + (share < 1)
-            return super().should_train()
+                self.args.total_timesteps = math.ceil(self.envs.global_step / share)
+            return share < 1 and super().should_train()
 
         def policy_now(self) -> Policy:
             self.save()
