@@ -185,6 +185,12 @@ class Team(Form):
     def to_env(self, action: np.ndarray, legal: np.ndarray) -> Any:
         return self.actions.to_env(action)
 
+    def describe(self) -> str:
+        shape = self.observations.units.shape
+        seen = f"a board of {shape} with an agent for each cell" if len(shape) == 3 else f"{shape[0]} agents' rows"
+        state = "and the critic a state too" if self.observations.state else "and no state"
+        return f"legal actions from {self.source}\nthe networks see {seen}, {state}"
+
 
 class Bounded(Form):
     """The bounds (2, action_size) of a continuous action, in float64."""
