@@ -1,8 +1,7 @@
 """Masked PPO in which action i picks item i of the observation: a job, a crate, a city. One network scores all items.
 
     python extras/ppo_per_action.py
-    python extras/ppo_per_action.py --env-kwargs '{"jobs": 6, "machines": 6}' --log-info makespan --eval-best-of 16
-    python extras/ppo_per_action.py --env-id my_env:MyEnv --attention
+    python extras/ppo_per_action.py --env-id envs:Packing-v0 --num-envs 16 --attention --eval-best-of 16
 
 The items are the rows of an array or of a Dict's entries, a Sequence, or a Graph's nodes. Their order and number mean
 nothing to the weights, which therefore run on other sizes. `grep ITEMS:` lists what differs from ppo_mask.py.
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
+from torch.utils.checkpoint import checkpoint
 
 sys.path.append(str(Path(__file__).parent.parent))  # finds mask_tools in a clone that is not installed
 
@@ -44,7 +44,7 @@ class Args(ItemArgs):  # ItemArgs has the flags for the env, wandb, checkpoints 
     norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    mask_ent_coef: float = 0.005  # weight of the entropy, as a share of its maximum under the mask
+    mask_ent_coef: float = 0.003  # weight of the entropy, as a share of its maximum under the mask
     ent_coef: float | None = None  # CleanRL's plain entropy bonus, in place of that one
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
@@ -210,6 +210,14 @@ class Agent(nn.Module):
     def get_value(self, inputs: Inputs) -> Tensor:
         return mean_over_items(self.critic(inputs), inputs.present).flatten()
 
+    def in_pieces(self, head: Callable[[Inputs], Tensor], obs: Tensor, mask: Tensor) -> Tensor:
+        """ITEMS: `head` of a batch. A large one goes in pieces, whose activations the backward pass computes again."""
+        size = max(1, 250_000 // obs.shape[1])  # observations in a piece
+        if len(obs) <= size:
+            return head(self.inputs(obs, mask))
+        pieces = zip(obs.split(size), mask.split(size))
+        return torch.cat([checkpoint(self.in_pieces, head, *piece, use_reentrant=False) for piece in pieces])
+
     def distribution(self, logits: Tensor, mask: Tensor) -> CategoricalMasked:
         return CategoricalMasked(logits[:, None], mask[:, None])  # an action has one component
 
@@ -235,8 +243,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
     for _ in range(args.update_epochs):
         for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
             obs, mask, action, logprob, value, advantage = (column[inds] for column in batch)
-            inputs = agent.inputs(obs, mask)
-            logits = agent.get_logits(inputs)
+            logits = agent.in_pieces(agent.get_logits, obs, mask)
             dist = agent.distribution(logits, mask)  # MASK: the one stored when sampling
             entropy = dist.entropy().sum(-1)
             logratio = dist.log_prob(action).sum(-1) - logprob
@@ -248,7 +255,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
             clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
             pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
 
-            newvalue = agent.get_value(inputs)
+            newvalue = agent.in_pieces(agent.get_value, obs, mask)
             v_error = (newvalue - returns) ** 2
             if args.clip_vloss:
                 v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
@@ -304,16 +311,15 @@ def train(args: Args) -> dict:
             steps = Step.stack(rollout)
             reward_scale.update(steps)
 
-            with torch.no_grad():  # ITEMS: step by step, since the activations of a whole rollout may not fit in memory
-                logits = torch.stack([agent.get_logits(x) for x in map(agent.inputs, steps.obs, steps.mask)])
-                values = torch.stack([agent.get_value(x) for x in map(agent.inputs, steps.obs, steps.mask)])
-                next_inputs = map(agent.inputs, steps.next_obs, steps.next_mask)
-                next_values = torch.stack([agent.get_value(x) for x in next_inputs])
+            with torch.no_grad():
+                values = torch.stack([agent.in_pieces(agent.get_value, s.obs, s.mask) for s in rollout])
+                next_values = torch.stack([agent.in_pieces(agent.get_value, s.next_obs, s.next_mask) for s in rollout])
                 advantages = gae(steps, reward_scale(steps.reward), values, next_values, args)
 
                 # This flattens the batch. `valid` is False only where a batched env spends a step on its reset.
-                columns = (steps.obs, steps.mask, steps.action, logits, values, advantages)
-                obs, masks, actions, logits, values, advantages = (column[steps.valid] for column in columns)
+                columns = (steps.obs, steps.mask, steps.action, values, advantages)
+                obs, masks, actions, values, advantages = (column[steps.valid] for column in columns)
+                logits = agent.in_pieces(agent.get_logits, obs, masks)
                 metrics = mask_metrics(logits, masks, envs.nvec, actions)
                 logprobs = agent.distribution(logits, masks).log_prob(actions).sum(-1)
 

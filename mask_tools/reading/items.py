@@ -89,9 +89,9 @@ def flatten_each(space: Any, values: Any, stacked: bool) -> np.ndarray:
             raise ValueError(f"a value is outside {space}")
         return flat
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
-        values = [spaces.flatten(space, value) for value in values]
+        values, space = [spaces.flatten(space, value) for value in values], spaces.flatten_space(space)
     flat = as_array(values).reshape(len(values), spaces.flatdim(space))
-    return flat.astype(np.result_type(space.dtype or np.float32, np.float32))
+    return flat.astype(np.result_type(space.dtype, np.float32))
 
 
 def table_of(what: str, space: Any, values: Any, stacked: bool) -> np.ndarray:

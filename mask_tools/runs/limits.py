@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from mask_tools.errors import InputError
 from mask_tools.reading.forms import Form
+from mask_tools.reading.items import ItemSpace
 from mask_tools.runs.args import RunArgs
 from mask_tools.runs.flags import as_flag
 
@@ -94,4 +95,8 @@ def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal
     # Each is held for this state and the next, step by step and stacked, and then as floats for the networks.
     step_bytes = 4 * (obs.nbytes + legal.nbytes) + 8 * obs.size + 16 * len(form.nvec) * max(form.nvec, default=0)
     steps = 1 if args.eval_only else getattr(args, "num_steps", 1)
-    require_memory("a rollout", steps * (num_envs * step_bytes + 2000), "lower --num-envs or --num-steps")
+    size = steps * (num_envs * step_bytes + 2000)
+    if isinstance(space := form.observations.space, ItemSpace):  # a network has activations for each item and edge
+        row_bytes = 16 * sum(getattr(args, "hidden_sizes", ()))
+        size += (num_envs + 4) * (space.num_items + space.count_edges(obs)) * row_bytes
+    require_memory("a rollout", size, "lower --num-envs or --num-steps")
