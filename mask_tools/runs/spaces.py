@@ -26,7 +26,7 @@ def as_plain(space: Any) -> Any:
     if isinstance(space, spaces.MultiDiscrete):
         return ("MultiDiscrete", space.nvec.tolist(), space.start.tolist(), np.dtype(space.dtype).name)
     if isinstance(space, spaces.MultiBinary):
-        return ("MultiBinary", space.shape)
+        return ("MultiBinary", np.asarray(space.n).tolist())  # Gymnasium tells 2 from (2,)
     if isinstance(space, spaces.Dict):
         parts = [as_plain(part) for part in space.values()]
         names = [name.item() if isinstance(name, np.generic) else name for name in space]
