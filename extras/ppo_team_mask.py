@@ -1,7 +1,7 @@
 """Masked PPO for a team (MAPPO): one actor for all agents, a critic that sees the whole, and one reward.
 
     python extras/ppo_team_mask.py
-    python extras/ppo_team_mask.py --env-id envs:MicrortsBattle8x8-v0 --total-timesteps 1e6
+    python extras/ppo_team_mask.py --env-id envs:MicrortsBattle8x8-v0 --norm-adv --mask-ent-coef 0.1
     python extras/ppo_team_mask.py --env-id my_env:MyParallelEnv --env-wrapper 'mask_tools:Team{"reward": "shared"}'
 
 The team's agents are called units here, since `agent` is the network, as in CleanRL. The observation has a row for each
