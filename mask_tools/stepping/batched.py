@@ -1,7 +1,6 @@
 """Steps a Gymnasium VectorEnv, which holds all the envs itself. It may be a game, with a player on turn in each."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -46,10 +45,10 @@ class Batched(Stepper):
 
     def examine(self, seed: int) -> None:
         """Finds out by trial whether the env follows `reset(seed=)`, and how many players it has."""
-        first = self.reset_all(seed)
+        self.first_obs = self.reset_all(seed)
         if "autoreset_mode" not in self.env.metadata and not is_envpool(self.info):
             raise InputError(UNDECLARED)
-        self.ignores_seed = is_envpool(self.info) or not np.array_equal(first, self.reset_all(seed), equal_nan=True)
+        self.ignores_seed = is_envpool(self.info) or not np.array_equal(self.first_obs, self.reset_all(seed))
         if self.args.takes_games and "current_player" in self.info:  # only the rewards tell, so this plays a move
             self.steps_to_watch = 0
             first_legal = [part.argmax(-1) for part in np.split(self.legal, self.form.actions.offsets[1:], -1)]
@@ -63,13 +62,18 @@ class Batched(Stepper):
             shield_workers(self.env)
 
     def build_with_seed(self, seed: int) -> None:
-        """If the factory takes no seed, the env goes on to new problems. Built anew, it might repeat the first."""
-        with suppress(InputError):
+        """If a new env would only repeat the first problems, the one that we have goes on to others."""
+        try:
             env = self.make(seed, False, seed_keyword=True)
-            if env.unwrapped is not self.env.unwrapped:
-                self.close()
-                self.env = env
-                shield_workers(env)
+        except InputError:
+            env = self.make(seed, False)
+        if env.unwrapped is self.env.unwrapped:
+            return
+        old, self.env = self.env, env
+        if np.array_equal(self.reset_all(seed), self.first_obs):
+            old, self.env = env, old
+        close_vector_env(old)
+        shield_workers(self.env)
 
     def reset_all(self, seed: int) -> np.ndarray:
         seed_globals(seed)

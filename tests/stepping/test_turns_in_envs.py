@@ -45,7 +45,7 @@ def many(num_envs, mode, **keywords):
     return gym.vector.SyncVectorEnv(makers, autoreset_mode=mode)
 
 
-def named(name, **kwargs):
+def named(name, /, **kwargs):
     return {"env_id": name if ":" in name else f"{__name__}:{name}", "env_kwargs": json.dumps(kwargs)}
 
 

@@ -173,6 +173,26 @@ def test_an_env_that_cannot_be_seeded_is_evaluated_on_other_problems_than_its_fi
     assert evaluations and training not in evaluations
 
 
+class DrawsItsMap(SeededWhenBuilt):
+    """It takes no seed at all, and draws when it is built what all its episodes share."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs, seed=None)
+        self.map = np.random.default_rng().random()
+
+    def reset(self, **keywords):
+        answer = super().reset()
+        self.first = self.map
+        return answer
+
+
+def test_one_that_draws_its_map_when_it_is_built_is_evaluated_on_another(tmp_path):
+    SeededWhenBuilt.starts.clear()
+    train(PPO_MASK, tmp_path, "DrawsItsMap")
+    training, *evaluations = SeededWhenBuilt.starts
+    assert evaluations and training not in evaluations
+
+
 class LikeEnvpool(Shuffled):
     """It declares no autoreset mode."""
 
