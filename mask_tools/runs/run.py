@@ -140,6 +140,7 @@ class Run(Generic[Args]):
             self.tracker = Tracker(self.args, self.dir, self.wandb_id)
             self.stack.push(self.tracker.close)
             self.wandb_id = self.tracker.run.id
+            self.tracker.catch_up(self.step)
         with suppress(FileNotFoundError):
             (self.dir / "result.json").replace(self.dir / "result-before-resume.json")
         record_origin(self.dir, script_path(self.args), sys.argv, step=self.step, flags=settings(self.args))

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mask_tools.errors import InputError
 from mask_tools.runs.args import RunArgs
@@ -15,7 +16,7 @@ from mask_tools.runs.flags import settings
 
 
 class Tracker:
-    """Numbers go to wandb directly. Its copy of TensorBoard's files lags, and a kill would leave a gap."""
+    """Numbers go to wandb directly. Its own reading of TensorBoard's files lags by seconds."""
 
     def __init__(self, args: RunArgs, folder: Path, resumed_id: str | None) -> None:
         self.folder = folder
@@ -28,6 +29,20 @@ class Tracker:
         except Exception as error:
             raise InputError(f"--track failed: {error}. Install wandb and log in, or set WANDB_MODE=offline") from error
         self.run.define_metric("*", step_metric="global_step")
+
+    def catch_up(self, step: int) -> None:
+        """Sends what wandb lacks up to `step`, from TensorBoard's files. A kill loses what it had not yet written."""
+        known = self.run.summary.get("global_step", 0)
+        if known >= step:
+            return
+        events = EventAccumulator(str(self.folder), size_guidance={"scalars": 0}).Reload()
+        entries: dict[int, dict[str, float]] = {}
+        for tag in events.Tags()["scalars"]:
+            for event in events.Scalars(tag):
+                if known < event.step <= step:
+                    entries.setdefault(event.step, {})[tag] = event.value
+        for earlier in sorted(entries):
+            self.log(entries[earlier], earlier)
 
     def log(self, numbers: dict[str, float], step: int) -> None:
         with suppress(ConnectionError):  # a signal to all processes has ended wandb's own, and the run must still save

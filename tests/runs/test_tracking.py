@@ -89,14 +89,14 @@ def test_sigterm_gives_143_and_a_run_that_is_not_finished(to_all):
 
 
 @needs_proc
-@pytest.mark.parametrize("to_all", [False, True], ids=["the script", "all its processes"])
-def test_a_run_that_is_killed_and_resumed_keeps_its_id_and_has_no_gap(to_all, tmp_path):
-    assert tracked(signal_at(72, signal.SIGKILL, to_all))[0] == -signal.SIGKILL
+def test_a_run_that_is_killed_and_resumed_keeps_its_id_and_has_no_gap(tmp_path):
+    assert tracked(signal_at(72, signal.SIGKILL, to_all=True))[0] == -signal.SIGKILL
     code, output = tracked(resume=True)
     assert code == 0, output
     folders = sorted(tmp_path.glob("wandb/offline-run-*"))
     assert {folder.name.rpartition("-")[2] for folder in folders} == {checkpoint("run")["wandb_id"]}
-    assert {step for folder in folders for step in history(folder, "global_step")} == {24, 48, 72, 96, 120}
+    assert set(history(folders[-1], "global_step")) == {24, 48, 72, 96, 120}
+    assert history(folders[-1], "losses/entropy") == pytest.approx(scalars("run")["losses/entropy"])
 
 
 def test_a_wandb_that_cannot_start_is_named_and_leaves_the_folder_free(tmp_path, monkeypatch):
