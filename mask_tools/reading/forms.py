@@ -118,6 +118,7 @@ class Conditional(Masked):
     def find(cls, env: Any, obs: Any, info: Info, args: Any) -> str:
         if args.masking == "partial" or args.mask_source == "none":
             return super().find(env, obs, info, args)
+        Actions(env.action_space)  # which refuses a continuous one
         if args.mask_indices or args.end_on_empty_mask:
             raise InputError("--mask-indices and --end-on-empty-mask are for flat masks: add --masking partial")
         return conditional_method(env, args.mask_source)[0]

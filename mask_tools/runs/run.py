@@ -70,9 +70,10 @@ class Run(Generic[Args]):
             self.stack = stack.pop_all()
         self.parts: dict[str, Any] = {}  # what is saved, by name
         self.training = False
+        self.has_learned = False  # since this start
         self.tracker: Tracker | None = None
         self.probes = Probes()
-        self.first_step = self.saved_step = self.evaluated_step = self.step
+        self.saved_step = self.evaluated_step = self.step
         earlier = self.resumed or {}
         self.evaluator = Evaluator(args, earlier.get("extreme_returns", []))
         self.seconds: float = earlier.get("seconds", 0.0)
@@ -148,9 +149,15 @@ class Run(Generic[Args]):
         self.probes.add(self.envs)
         if self.eval_envs:
             self.evaluator.take_snapshot(self.agent, self.eval_envs)
+        for part in self.parts.values():
+            if isinstance(part, torch.optim.Optimizer):
+                part.register_step_post_hook(self.note_update)
         self.training = True
         self.logged_at = time.monotonic()
         self.save_at = time.monotonic() + self.args.checkpoint_seconds
+
+    def note_update(self, *_: object) -> None:
+        self.has_learned = True
 
     def should_train(self) -> bool:
         return self.training and not self.signals.signum and self.envs.global_step < self.args.total_timesteps
@@ -158,6 +165,7 @@ class Run(Generic[Args]):
     def log(self, metrics: Metrics) -> None:
         """Logs `metrics` and the episodes that have ended. Also evaluates and saves, when either is due."""
         self.require_finite_weights()
+        self.has_learned = True
         self.write_progress(metrics)
         self.probes.add(self.envs)
         every = self.args.eval_every
@@ -273,7 +281,7 @@ class Run(Generic[Args]):
         self.signals.timer.cancel()
         if error and self.training and not isinstance(error, Diverged | WriteError):
             self.require_finite_weights()  # if they are not, that is the cause
-            if self.step > self.first_step or isinstance(error, IllegalAction):
+            if self.has_learned or isinstance(error, IllegalAction):
                 self.write_progress({})
                 self.save()
         command = shlex.join(["python", script_path(self.args), "--resume", "--run-dir", str(self.dir)])

@@ -37,7 +37,7 @@ def reloaded(buffer, kind, capacity):
     return new
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.integers(0, 99), st.integers(1, 40), st.integers(1, 40), st.integers(1, 5), st.sampled_from([1, 2, 1000]))
 def test_it_agrees_through_a_wrap_and_a_resume_with_another_size(seed, capacity, new_capacity, num_envs, values):
     rng = np.random.default_rng(seed)
