@@ -209,6 +209,12 @@ def test_a_file_that_plays_differently_is_not_written(tmp_path):
     assert args.out.read_text() == "the last good one"
 
 
+def test_an_edit_that_branches_on_a_value_is_refused(tmp_path):
+    args = train_edited(tmp_path, "dist.mode if greedy", "dist.mode if greedy and mask.any()")
+    with pytest.raises(InputError, match="cannot trace"):
+        export.main(args)
+
+
 def test_a_checkpoint_without_spaces_needs_its_env(tmp_path):
     run_dir = ROOT / "tests/checkpoints/v2/ppo_mask"
     with pytest.raises(InputError, match="--env-id"):

@@ -23,14 +23,23 @@ MOST_ONNX_BYTES = 1_500_000_000  # of weights. The format holds 2 GB in one file
 
 def traced(module: nn.Module, example: Arrays) -> torch.export.ExportedProgram:
     tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
-    batch = torch.export.Dim("batch")
-    with torch.no_grad():
-        return torch.export.export(module, tensors, dynamic_shapes=(tuple({0: batch} for _ in tensors),), strict=False)
+    batch = torch.export.Dim("batch", max=2**31)  # torch 2.6 needs a limit
+    shapes = (tuple({0: batch} for _ in tensors),)
+    try:
+        with torch.no_grad():
+            return torch.export.export(module, tensors, dynamic_shapes=shapes, strict=False)
+    except Exception as error:  # torch has many kinds for this
+        raise InputError(
+            "torch.export cannot trace the script's Agent.act for any batch size. Keep it to tensor operations, with "
+            f"no branch on a tensor's value and no len(), or use the script's `load`. {error}"
+        ) from error
 
 
 def as_pt2(module: nn.Module, example: Arrays) -> bytes:
     file = io.BytesIO()
-    torch.export.save(traced(module, example), file)
+    # With no table, this only inlines the no_grad blocks, which torch 2.6 writes but cannot read in a new process.
+    with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
+        torch.export.save(traced(module, example).run_decompositions({}), file)
     return file.getvalue()
 
 
