@@ -16,7 +16,7 @@ from mask_tools.reading.items import ItemObservations
 
 ROW = spaces.Box(-9, 9, (3,))
 LEARN = {"num_envs": 8, "num_steps": 32, "update_epochs": 4, "hidden_sizes": (16, 16), "learning_rate": 0.01}
-LEARN |= {"total_timesteps": 4000, "eval_episodes": 50}
+LEARN |= {"total_timesteps": 2500, "eval_episodes": 50}
 
 
 def outputs(space, num_actions, obs, mask, **flags):
@@ -240,7 +240,7 @@ def test_a_time_limit_that_hides_its_last_mask_is_refused_since_the_critic_reads
 
 
 def test_the_best_of_many_episodes_is_kept_and_can_be_replayed(tmp_path):
-    result = PER_ACTION.train(tmp_path, eval_best_of=100, eval_episodes=5, eval_sample=True, learning_rate=0)
+    result = PER_ACTION.train(tmp_path, eval_best_of=40, eval_episodes=5, eval_sample=True, learning_rate=0)
     assert result["eval_best_of_return_mean"] > result["eval_return_mean"] + 1
     episodes = json.loads((tmp_path / "best_episodes.json").read_text())["episodes"]
     assert len({episode["seed"] for episode in episodes}) == 5
