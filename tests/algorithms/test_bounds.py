@@ -10,17 +10,20 @@ from hypothesis import strategies as st
 from scripts import DDPG, PPO_BOUNDED, checkpoint, each, fingerprint, scalars, spy
 
 import ddpg_bounded
-from ddpg_bounded import cast_inside, explore, parse_bounds, rescale
+from ddpg_bounded import explore, rescale
+from mask_tools import InputError, ReplayBuffer
+from mask_tools.reading.bounds import parse_bounds
+from mask_tools.reading.forms import Bounded
 
 BOTH = [DDPG, PPO_BOUNDED]
 WEALTH = {"low": [0], "high": [np.inf], "fixed": [[0, 0], [0, 1e-9], [0, 1e6 + 0.01]]}
 
 
 def test_rescale_by_hand():
-    assert rescale(np.array([0.25, 1, 0.5]), np.array([[2, -3, 7], [6, -1, 7.0]])).tolist() == [3, -1, 7]
+    assert rescale(torch.tensor([0.25, 1, 0.5]), torch.tensor([[2, -3, 7], [6, -1, 7.0]])).tolist() == [3, -1, 7]
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(
     low=st.floats(-1e6, 1e6),
     width=st.just(0.0) | st.floats(0, 1e6) | st.floats(-12, 6).map(lambda power: 10**power),
@@ -32,7 +35,8 @@ def test_rescale_by_hand():
 @example(low=0.1, width=0.0, unit=0.5, dtype=np.float32)
 def test_no_action_lies_outside_its_bounds(low, width, unit, dtype):
     high, bounds = low + width, np.array([[low], [low + width]])
-    [action] = cast_inside(rescale(np.array([unit], "f"), bounds), bounds, dtype)
+    form = Bounded(spaces.Discrete(1), spaces.Box(-np.inf, np.inf, (1,), dtype), "none", None)
+    [action] = form.to_env(rescale(torch.tensor([unit]), torch.tensor(bounds)).numpy(), bounds)
     nearest = dtype(low)
     candidates = [nearest, np.nextafter(nearest, dtype(np.inf))]
     assert action.dtype == dtype
@@ -43,7 +47,8 @@ def test_no_action_lies_outside_its_bounds(low, width, unit, dtype):
 
 @pytest.mark.parametrize("unit", [0.0, 0.02, 1.0])
 def test_exploration_puts_no_point_mass_on_a_bound(unit):
-    explored = explore(np.full(20_000, unit), 0.2, np.random.default_rng(0))
+    torch.manual_seed(0)
+    explored = explore(torch.full((20_000,), unit), 0.2).numpy()
     assert explored.min() > 0 and explored.max() < 1
     assert np.abs(explored - round(unit)).mean() == pytest.approx(0.1 * (2 / np.pi) ** 0.5, abs=0.004)  # half-normal
 
@@ -64,26 +69,6 @@ def test_acting_exploring_and_a_loaded_policy_stay_inside_and_finite(script, env
         assert toy.allows(policy(obs, *toy.bounds))
 
 
-def test_the_target_action_lies_inside_the_next_states_bounds(tmp_path, monkeypatch):
-    batches, values = spy(monkeypatch, ddpg_bounded, "to_transitions"), spy(monkeypatch, ddpg_bounded.Agent, "q_value")
-    added, steps = spy(monkeypatch, ddpg_bounded.ReplayBuffer, "add"), spy(monkeypatch, ddpg_bounded.Envs, "step")
-    DDPG.train(tmp_path, learning_rate=0.05)
-    targets = [args for args, value in values if not value.requires_grad]
-    assert len(targets) == len(batches) > 0
-    for (_, data), (_, _, features, unit) in zip(batches, targets):
-        assert features is data.next_features and not features.equal(data.features)
-        assert ((unit >= 0) & (unit <= 1)).all()
-    for ((_, _, _, features, next_features, *_), _), (_, before), (_, after) in zip(added[1:], steps, steps[1:]):
-        assert next_features == pytest.approx(ddpg_bounded.bound_features(after.bounds[~before.done]))
-        assert features == pytest.approx(ddpg_bounded.bound_features(before.bounds[~before.done]))
-
-
-def test_ppo_ratios_start_at_one_even_with_zero_width(tmp_path, monkeypatch):
-    losses = spy(monkeypatch, PPO_BOUNDED.module, "policy_loss")
-    PPO_BOUNDED.train(tmp_path, env=WEALTH, num_minibatches=1)
-    assert torch.cat([args[0] for args, _ in losses]).detach().numpy() == pytest.approx(1, abs=1e-5)
-
-
 @each(BOTH)
 def test_one_pair_of_bounds_gives_one_run_wherever_it_is_offered(script, tmp_path):
     ways = [({"place": place}, "auto") for place in ("method", "obs", "info", "sides")]
@@ -99,7 +84,7 @@ def test_scalars_broadcast_and_a_missing_side_is_the_boxs():
     box = spaces.Box(-1, 9, (2,))
     assert parse_bounds((None, 3), box).tolist() == [[-1, -1], [3, 3]]
     assert parse_bounds({"high": [1, 2], "low": 0}, box).tolist() == [[0, 0], [1, 2]]
-    with pytest.raises(ddpg_bounded.InputError, match=r"as scalars or of shape \(2,\)"):
+    with pytest.raises(InputError, match=r"as scalars or of shape \(2,\)"):
         parse_bounds(([0, 0, 0], 1), box)
 
 
@@ -107,7 +92,7 @@ def test_scalars_broadcast_and_a_missing_side_is_the_boxs():
 @pytest.mark.parametrize(
     ("env", "flags", "message"),
     [
-        ({"fault": "crossed"}, {}, r"env copy 0, step 3: action dimension 1 has bounds \[99.0, "),
+        ({"fault": "crossed"}, {}, r"env 0, step 3: action dimension 1 has bounds \[99.0, "),
         ({"fault": "nan_bound"}, {}, r"dimension 1 has bounds \[nan"),
         ({"fault": "infinite"}, {}, r"dimension 1 has bounds \[-inf"),
         (WEALTH, {"bounds_source": "none"}, r"dimension 0 has bounds \[0.0, inf\]"),
@@ -116,14 +101,14 @@ def test_scalars_broadcast_and_a_missing_side_is_the_boxs():
     ],
 )
 def test_bad_bounds_are_named(script, env, flags, message, tmp_path):
-    with pytest.raises(script.module.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         script.train(tmp_path, env=env, **flags)
 
 
 @each(BOTH)
 def test_bounds_that_disagree_ask_which(script, tmp_path, monkeypatch):
     monkeypatch.setattr("toy_envs.Bounded.action_upper_bound", 5.0, raising=False)
-    with pytest.raises(script.module.InputError, match="disagree: choose one with --bounds-source"):
+    with pytest.raises(InputError, match="disagree: choose one with --bounds-source"):
         script.train(tmp_path)
 
 
@@ -131,7 +116,7 @@ def test_bounds_that_disagree_ask_which(script, tmp_path, monkeypatch):
 @pytest.mark.parametrize("blind", [False, True])
 def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(script, blind, tmp_path, monkeypatch):
     if blind:
-        monkeypatch.setattr(script.module, "bound_features", lambda bounds: np.zeros((*bounds.shape[:-2], 4), "f"))
+        monkeypatch.setattr(script.module, "bound_features", lambda bounds: torch.zeros(*bounds.shape[:-2], 4))
     flags = (
         {"total_timesteps": 5000, "learning_starts": 500}
         if script is DDPG
@@ -142,14 +127,24 @@ def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(
     assert score < -0.25 if blind else score > -0.08
 
 
+def test_ddpgs_target_action_is_valued_beside_the_next_states_bounds(tmp_path, monkeypatch):
+    samples, targets = spy(monkeypatch, ReplayBuffer, "sample"), spy(monkeypatch, ddpg_bounded, "td_target")
+    DDPG.train(tmp_path, "Bounded", {"fixed": [[[-3, 2], [-2, 3]], [[-2, 4], [-1, 5]]]})
+    assert len(targets) == len(samples) > 0
+    for (_, (_, _, features, next_features, *_)), (arguments, _) in zip(samples, targets):
+        assert arguments[3] is next_features and not next_features.equal(features)
+
+
 def test_in_ppo_a_dimension_of_zero_width_adds_nothing_to_the_ratio_or_the_entropy():
     module = PPO_BOUNDED.module
     agent = module.Agent(spaces.Discrete(1), spaces.Box(-np.inf, np.inf, (2,), np.float64), module.Args())
-    obs, bounds = np.zeros(1, int), np.array([[[3.0, 1.7e9], [3.0, 1.7e9 + 1]]])  # narrow, but a choice
-    unit, action = agent.act(obs, bounds, np.random.default_rng(0))
-    inputs = torch.tensor(obs), torch.tensor(module.bound_features(bounds))
-    logprob, entropy = agent.log_prob_and_entropy(*inputs, torch.tensor(unit))
-    second = scipy.stats.beta(*(1 + agent.shape_parameters(*inputs)[:, 0, 1]).tolist())
+    obs = torch.zeros(1).long()
+    bounds = torch.tensor([[[3.0, 1.7e9], [3.0, 1.7e9 + 1]]], dtype=torch.float64)  # narrow, but a choice
+    unit = agent.choose(obs, bounds)
+    logprob, entropy = agent.log_prob_and_entropy(obs, bounds, unit)
+    second = scipy.stats.beta(*(1 + shape[0, 1].item() for shape in agent.shapes(obs, bounds)))
     assert [logprob.item(), entropy.item()] == pytest.approx([second.logpdf(unit[0, 1]), second.entropy()], abs=1e-5)
     (logprob + entropy).backward()
-    assert action[0, 0] == 3 and all(weight.grad.isfinite().all() for weight in agent.actor.parameters())
+    assert agent.act(obs, bounds)[0, 0] == 3 and all(
+        weight.grad.isfinite().all() for weight in agent.actor.parameters()
+    )

@@ -10,6 +10,9 @@ from scripts import PPO_FULL, fingerprint, scalars
 from toy_envs import Tree
 
 import ppo_full_mask as script
+from mask_tools import InputError
+from mask_tools.reading.actions import Actions
+from mask_tools.reading.answers import Answers
 
 THREE_LEVELS = {"nvec": [3, 2, 3], "legal": [(0, 0, 1), (0, 1, 0), (0, 1, 2), (2, 1, 0), (2, 1, 1), (2, 1, 2)]}
 ONE_OF_TWO = {"nvec": [2, 2], "legal": [(0, 1), (1, 0)]}
@@ -20,7 +23,7 @@ ONE_OF_TWO = {"nvec": [2, 2], "legal": [(0, 1), (1, 0)]}
 def test_joint_probabilities_cover_the_legal_actions_and_match_the_draws(tree, autoregressive):
     torch.manual_seed(0)
     env = Tree(**tree)
-    agent = script.Agent(env.observation_space, env.action_space, script.Args(autoregressive=autoregressive))
+    agent = script.Agent(env.observation_space, tree["nvec"], script.Args(autoregressive=autoregressive))
     for head in agent.heads:
         torch.nn.init.normal_(head.weight, std=0.3)
     probability = {}
@@ -28,16 +31,17 @@ def test_joint_probabilities_cover_the_legal_actions_and_match_the_draws(tree, a
         # After an illegal prefix the env allows nothing; any mask will do there, as the product is already 0.
         parts = [env.conditional_action_mask(action[:k]) for k in range(len(action))]
         mask = torch.tensor([[legal or not any(part) for part in parts for legal in part]])
-        logits = agent.actor(torch.zeros(1, dtype=int), torch.tensor([action]))
-        probs = script.CategoricalMasked(logits, mask, agent.nvec)
-        probability[action] = probs.log_prob(torch.tensor([action])).exp().item()
+        logits = agent.get_logits(torch.zeros(1, dtype=int), torch.tensor([action]))
+        probs = agent.distribution(logits, mask)
+        probability[action] = probs.log_prob(torch.tensor([action])).sum().exp().item()
     assert {action for action, p in probability.items() if p != 0} == set(tree["legal"])
     assert sum(probability.values()) == pytest.approx(1)
 
     def ask(prefixes):
         return [np.array(env.conditional_action_mask(prefix)) for prefix in prefixes]
 
-    drawn = Counter(map(tuple, agent.act(np.zeros(8000, int), ask, np.random.default_rng(0))[0].tolist()))
+    next_mask = Answers(Actions(env.action_space), np.ones((8000, sum(tree["nvec"])), bool), ask)
+    drawn = Counter(map(tuple, agent.act(torch.zeros(8000).long(), next_mask).tolist()))
     assert set(drawn) == set(tree["legal"])
     assert {action: drawn[action] / 8000 for action in probability} == pytest.approx(probability, abs=0.02)
 
@@ -52,16 +56,17 @@ def test_the_env_is_asked_once_a_component_and_never_during_an_update(tmp_path, 
     assert Tree.asked == 2 * result["global_step"]
 
 
-def test_copies_may_answer_different_numbers_of_components():
+def test_envs_may_answer_different_numbers_of_components():
     env = Tree([2, 2, 2], [])
-    agent, asked = script.Agent(env.observation_space, env.action_space, script.Args()), []
+    agent, asked = script.Agent(env.observation_space, [2, 2, 2], script.Args()), []
     answers = iter([([0, 1, 1, 0, 0, 1], [1, 0]), ([], [0, 1]), ([], [1, 0])])
 
     def ask(prefixes):
         asked.append([None if prefix is None else prefix.tolist() for prefix in prefixes])
         return [np.array(answer, bool) for answer in next(answers)]
 
-    assert agent.act(np.zeros(2, int), ask, None)[0].tolist() == [[1, 0, 1], [0, 1, 0]]
+    next_mask = Answers(Actions(env.action_space), np.ones((2, 6), bool), ask)
+    assert agent.act(torch.zeros(2).long(), next_mask).tolist() == [[1, 0, 1], [0, 1, 0]]
     assert asked == [[[], []], [None, [0]], [None, [0, 1]]]
 
 
@@ -90,12 +95,12 @@ def test_the_methods_of_gym_microrts_work_and_an_unused_parameter_is_forced(tmp_
     ],
 )
 def test_a_bad_answer_shows_the_prefix(answer, message, tmp_path):
-    with pytest.raises(script.InputError, match=rf"env copy 0, step 0: the mask for prefix \[2\] {message}"):
+    with pytest.raises(InputError, match=rf"env 0, step 0: the mask for prefix \[2\] {message}"):
         PPO_FULL.train(tmp_path, "BadAnswer", {"answer": answer})
 
 
 def test_an_env_with_only_a_flat_mask_is_not_silently_trained_on_it(tmp_path):
-    with pytest.raises(script.InputError, match=r"no conditional mask in .* --masking partial"):
+    with pytest.raises(InputError, match=r"no conditional mask in .* --masking partial"):
         PPO_FULL.train(tmp_path, "Masked")
 
 

@@ -10,19 +10,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sb3_contrib.common.maskable.distributions import MaskableMultiCategoricalDistribution
 
-import ppo_mask
-from ppo_mask import CategoricalMasked, mask_metrics
+from mask_tools import ByComponent, mask_metrics
+from ppo_mask import CategoricalMasked
 
 SIZES, SEEDS = st.lists(st.integers(1, 7), min_size=1, max_size=5), st.integers(0, 2**31)
 
 
+def distribution(logits, mask, nvec):
+    return CategoricalMasked(ByComponent(nvec)(logits), ByComponent(nvec)(mask))
+
+
 def sample(logits, mask, nvec, rng):
-    return CategoricalMasked(torch.tensor(logits), mask, nvec).sample(rng)
+    dist = distribution(torch.tensor(logits), torch.tensor(mask), nvec)
+    if rng is None:
+        return dist.mode.numpy()
+    torch.manual_seed(rng.integers(2**31))
+    return dist.sample().numpy()
 
 
 def log_prob_and_entropy(logits, mask, nvec, action):
-    probs = CategoricalMasked(logits, mask, nvec)
-    return probs.log_prob(action), probs.entropy()
+    dist = distribution(logits, mask, nvec)
+    return dist.log_prob(action).sum(-1), dist.entropy().sum(-1)
 
 
 def random_case(nvec, seed, batch=(6,), scale=3.0):
@@ -102,20 +110,13 @@ def test_mask_metrics_by_hand():
     assert [float(value) for value in metrics.values()] == pytest.approx([0.8, (1 - 2 / 3 * 1 / 2) / 2, 1])
 
 
+def test_the_smallest_uniform_draw_still_gives_a_legal_action(monkeypatch):
+    monkeypatch.setattr(torch, "rand_like", torch.zeros_like)
+    assert CategoricalMasked(torch.zeros(3), torch.tensor([False, False, True])).sample() == 2
+
+
 def test_the_class_works_when_lifted_out_of_its_script():
-    imports = "import math, numpy as np, torch\nfrom torch import Tensor\n"
-    imports += "from functools import cached_property\nfrom itertools import accumulate\n"
+    imports = "import torch\nfrom torch import Tensor\nfrom torch.distributions import Categorical\n"
     exec(imports + inspect.getsource(CategoricalMasked), lifted := {})
-    probs = lifted["CategoricalMasked"](torch.zeros(5, requires_grad=True), [0, 1, 0, 1, 1], [3, 2])
-    action = torch.tensor(probs.sample(np.random.default_rng(0)))
-    assert action[0] == 1
-    assert [probs.log_prob(action).item(), probs.entropy().item()] == pytest.approx([-math.log(2), math.log(2)])
-
-
-@given(SIZES, SEEDS)
-def test_the_released_functions_agree_with_the_class(nvec, seed):
-    logits, mask, action = random_case(nvec, seed)
-    ours = log_prob_and_entropy(logits, mask, nvec, action)
-    torch.testing.assert_close(ppo_mask.log_prob_and_entropy(logits, mask, nvec, action), ours)
-    case = logits.detach().numpy(), mask.numpy(), nvec
-    assert np.array_equal(ppo_mask.sample(*case, np.random.default_rng(0)), sample(*case, np.random.default_rng(0)))
+    dist = lifted["CategoricalMasked"](torch.zeros(3), torch.tensor([False, True, True]))
+    assert [dist.log_prob(dist.sample()).item(), dist.entropy().item()] == pytest.approx([-math.log(2), math.log(2)])

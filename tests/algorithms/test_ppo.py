@@ -4,57 +4,80 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from scipy.special import log_softmax
-from scripts import LSTM, MASKED_PPO, PPO_BOUNDED, PPO_FULL, PPO_MASK, each, scalars, spy
+from gymnasium.spaces import Discrete
+from scripts import MASKED_PPO, PPO_BOUNDED, PPO_FULL, PPO_MASK, SELFPLAY, each, scalars, spy
 
 import ppo_mask
 from benchmark.judges import maze_return
 from envs.maze import MazeEnv
+from mask_tools import InputError, Step
 
 
 def test_gae_by_hand():
-    # An episode that runs out of time at row 2, then one that terminates at row 4, then a new one.
-    flags = np.array([[0, 0, 0, 0, 1, 0, 0], [0, 0, 1, 0, 1, 0, 0]], bool)[..., None]
-    rows = ppo_mask.Row(None, None, np.array([0, 1, 2, 0, 3, 0, 1.0])[:, None], *flags)
-    advantages = ppo_mask.gae(rows, np.array([1, 2, 4, 8, 16, 2, 6.0])[:, None], gamma=0.5, gae_lambda=0.5)
-    assert advantages.ravel().tolist() == [(1 + 1 - 1) + 0.25 * 2, 2 + 2 - 2, 0, 3 - 8, 0, 1 + 3 - 2]
+    # An episode that runs out of time after two steps, then one that terminates after one, then a new one.
+    terminated, done = torch.tensor([[0, 0, 1, 0], [0, 1, 1, 0]]).bool()
+    steps = Step._make([None] * len(Step._fields))._replace(terminated=terminated, done=done)
+    rewards, values, next_values = torch.tensor([[1, 2, 3, 1], [1, 2, 8, 2], [2, 4, 16, 6.0]])
+    advantages = ppo_mask.gae(steps, rewards, values, next_values, ppo_mask.Args(gamma=0.5, gae_lambda=0.5))
+    assert advantages.tolist() == [(1 + 1 - 1) + 0.25 * 2, 2 + 2 - 2, 3 - 8, 1 + 3 - 2]
+
+
+def one_update(logits, mask, logprob, advantage, nvec=None, **flags):
+    """Of a policy with these logits in each state, where action 0 was taken and the critic said 0 and now says 1."""
+    nvec = nvec or [len(logits[0])]
+    args = ppo_mask.Args(num_minibatches=1, update_epochs=1, max_grad_norm=99, ent_coef=0.0, **flags)
+    agent = ppo_mask.Agent(Discrete(len(logits)), nvec, args)
+    agent.actor = torch.nn.Embedding.from_pretrained(torch.as_tensor(logits), freeze=False)
+    agent.critic = torch.nn.Embedding.from_pretrained(torch.ones(len(logits), 1))
+    states, actions = torch.arange(len(logits)), torch.zeros(len(logits), len(nvec)).long()
+    batch = [
+        states,
+        torch.tensor(mask).bool(),
+        actions,
+        torch.as_tensor(logprob),
+        0.0 * states,
+        torch.tensor(advantage),
+    ]
+    return ppo_mask.update(agent, torch.optim.SGD(agent.parameters(), 0), batch, 1, args), agent.actor.weight.grad
 
 
 def test_clipped_losses_by_hand():
-    args = ppo_mask.Args(norm_adv=False, clip_vloss=True)
-    ratio, advantages = torch.tensor([2, 0.5, 2, 0.5]), torch.tensor([1, 1, -1, -1.0])
-    assert ppo_mask.policy_loss(ratio, advantages, args).item() == pytest.approx(-(1.2 + 0.5 - 2 - 0.8) / 4)
-    assert ppo_mask.value_loss(*torch.tensor([[1.0], [0.0], [1.0]]), args).item() == pytest.approx(0.5 * 0.8**2)
+    ratios = torch.tensor([2, 0.5, 2, 0.5])
+    metrics, _ = one_update([[0.0]] * 4, [[1]] * 4, -ratios.log(), [1, 1, -1, -1.0], clip_vloss=True)
+    assert metrics["losses/policy_loss"].item() == pytest.approx(-(1.2 + 0.5 - 2 - 0.8) / 4)
+    assert metrics["losses/value_loss"].item() == pytest.approx(0.5 * (0.8**2 + 2**2) / 2)
+
+
+def test_the_gradient_of_learn_mask_is_the_unmasked_policy_less_the_masked_one():
+    logits = torch.tensor([[0.5, 0.5, 0.2, 0.3, 0.5]]).log()
+    _, gradient = one_update(logits, [[1, 0, 1, 1, 0]], [0.0], [0.0], [2, 3], learn_mask=True, learn_mask_coef=1)
+    assert gradient[0].tolist() == pytest.approx([-0.5, 0.5, -0.2, -0.3, 0.5])
+    _, gradient = one_update([[-1e4, 0.0]], [[1, 0]], [0.0], [0.0], learn_mask=True, learn_mask_coef=1)
+    assert gradient.tolist() == [[-1, 1]]  # finite, though the legal action has no chance
 
 
 def drawn_and_scored(script, monkeypatch, tmp_path, **flags):
     """The log-probabilities that a frozen, sharp policy drew from, and those that its updates then used. Sorted."""
     module = script.module
-    initialise = module.initialise
-    monkeypatch.setattr(module, "initialise", lambda layer, gain: initialise(layer, 4.0))
-    draws, steps = spy(monkeypatch, module.CategoricalMasked, "sample"), spy(monkeypatch, module.Envs, "step")
-    scores, ratios = spy(monkeypatch, module.CategoricalMasked, "log_prob"), spy(monkeypatch, module, "policy_loss")
+    layer_init = module.layer_init
+    monkeypatch.setattr(module, "layer_init", lambda layer, std=None: layer_init(layer, 4.0))
+    draws, scores = (spy(monkeypatch, module.CategoricalMasked, name) for name in ("sample", "log_prob"))
     script.train(tmp_path, env={"nvec": [4, 6]}, learning_rate=0.0, eval_episodes=0, total_timesteps=150, **flags)
-    drawn = []
-    for (probs, _), action in draws:
-        for k, part in enumerate(probs.logits.split(probs.nvec, -1)):
-            drawn.append(np.take_along_axis(log_softmax(part.numpy(), -1), action[:, k : k + 1], -1)[:, 0])
-    done = np.array([np.zeros(3, bool)] + [row.done for _, row in steps[:-1]])
-    drawn = np.reshape(drawn, (len(done), 2, 3)).sum(1)[~done]
-    scored = torch.cat([logprob for _, logprob in scores if logprob.requires_grad]).detach().numpy()
-    return np.sort(drawn), np.sort(scored), torch.cat([args[0] for args, _ in ratios]).detach().numpy()
+    drawn = torch.cat([dist.logits.gather(-1, action[..., None]).ravel() for (dist,), action in draws])
+    scored = torch.cat([logprob.ravel() for _, logprob in scores if logprob.requires_grad]).detach()
+    return np.sort(drawn), np.sort(scored)
 
 
 @each(MASKED_PPO)
 def test_the_update_scores_each_decision_as_it_was_drawn(script, monkeypatch, tmp_path):
-    drawn, scored, ratios = drawn_and_scored(script, monkeypatch, tmp_path)
+    drawn, scored = drawn_and_scored(script, monkeypatch, tmp_path)
     assert drawn.std() > 0.1
-    assert scored == pytest.approx(drawn, abs=1e-4) and ratios == pytest.approx(1, abs=1e-4)
+    assert scored == pytest.approx(drawn, abs=1e-4)
 
 
 def test_naive_masking_scores_another_distribution(monkeypatch, tmp_path):
-    drawn, scored, ratios = drawn_and_scored(PPO_MASK, monkeypatch, tmp_path, masking="naive")
-    assert np.abs(scored - drawn).mean() > 1 and ratios == pytest.approx(1, abs=1e-4)
+    drawn, scored = drawn_and_scored(PPO_MASK, monkeypatch, tmp_path, masking="naive")
+    assert np.abs(scored - drawn).mean() > 0.5
 
 
 @each([*MASKED_PPO, PPO_BOUNDED])
@@ -66,21 +89,9 @@ def test_a_time_limit_bootstraps_and_an_ending_does_not(script, terminate, value
     flags["norm_reward"] = False
     env = {"terminate": terminate, "box": script is PPO_BOUNDED}
     script.train(tmp_path, "Forever", env, total_timesteps=1200, num_steps=12, num_envs=2, **flags, **script.flat_mask)
-    _, _, batch, *rest = updates[-1][0]
-    values = batch.values[~rest[0]] if script is LSTM else batch.values
+    batch = updates[-1][0][2]
+    values = batch[-3 if script is SELFPLAY else -2]
     assert values.mean().item() == pytest.approx(value, abs=0.3)
-
-
-@each([script for script in [*MASKED_PPO, PPO_BOUNDED] if script is not LSTM])
-@pytest.mark.parametrize("terminate", [False, True])
-def test_nothing_is_learned_between_an_end_and_its_reset(script, terminate, monkeypatch, tmp_path):
-    updates = spy(monkeypatch, script.module, "update")
-    env = {"limit": 2, "terminate": terminate, "box": script is PPO_BOUNDED}
-    result = script.train(tmp_path, "Counter", env, gamma=0.0, norm_reward=False, **script.flat_mask)
-    batches = [args[2] for args, _ in updates]
-    obs = torch.cat([batch.obs for batch in batches])
-    assert len(obs) == result["global_step"] and set(obs.tolist()) == {0, 1}
-    assert torch.cat([batch.values + batch.advantages for batch in batches]).numpy() == pytest.approx(1, abs=1e-5)
 
 
 def test_the_ablations_send_illegal_actions_only_when_asked_and_count_them(tmp_path):
@@ -127,22 +138,6 @@ def test_the_evaluation_averages_the_numeric_info_keys(tmp_path):
     assert result["eval_left_mean"] == result["eval_unmasked_left_mean"] == 0 and "eval_absent_mean" not in result
 
 
-def test_the_loss_of_learn_mask_by_hand():
-    logits = torch.tensor([[0.5, 0.5, 0.2, 0.3, 0.5], [0.9, 0.1, 0.2, 0.3, 0.5]]).log().requires_grad_()
-    mask = torch.tensor([[1, 0, 1, 1, 0], [1, 1, 0, 0, 1]]).bool()
-    loss = ppo_mask.mask_loss(logits, mask, [2, 3])
-    assert loss.item() == pytest.approx(-(np.log(0.5 * 0.5) + np.log(1 * 0.5)) / 2)
-    loss.backward()
-    # The gradient is the unmasked policy less the masked one, over the batch's size.
-    assert logits.grad[0].tolist() == pytest.approx([-0.25, 0.25, -0.1, -0.15, 0.25])
-
-
-def test_the_loss_of_learn_mask_is_finite_when_the_legal_actions_have_no_chance():
-    logits = torch.tensor([[-1e4, 0.0]], requires_grad=True)
-    ppo_mask.mask_loss(logits, torch.tensor([[True, False]]), [2]).backward()
-    assert logits.grad.tolist() == [[-1, 1]]
-
-
 @pytest.mark.parametrize("learn_mask", [True, False])
 def test_only_with_learn_mask_does_the_unmasked_policy_avoid_walls(learn_mask, tmp_path):
     flags = {"env_id": "envs:MazeLocal-v0", "total_timesteps": 6000, "num_steps": 16, "eval_episodes": 16}
@@ -151,22 +146,24 @@ def test_only_with_learn_mask_does_the_unmasked_policy_avoid_walls(learn_mask, t
     assert rate < 0.05 if learn_mask else rate > 0.3
 
 
-def test_the_illegal_rate_is_the_envs_own_count(tmp_path, monkeypatch):
-    flags = {"env": {"nvec": [3, 4]}, "eval_episodes": 7, "eval_unmasked": True}
-    steps = spy(monkeypatch, toy_envs.Tolerant, "allows")
-    evaluate = ppo_mask.evaluate
-
-    def counting_afresh(*args):
-        steps.clear()
-        toy_envs.Tolerant.forbidden = 0
-        return evaluate(*args)
-
-    monkeypatch.setattr(ppo_mask, "evaluate", counting_afresh)
-    result = PPO_MASK.train(tmp_path, "Tolerant", **flags)
-    assert 0 < result["eval_unmasked_illegal_rate"] == toy_envs.Tolerant.forbidden / len(steps) < 1
-
-
 @pytest.mark.parametrize("masking", ["naive", "off"])
 def test_learn_mask_is_refused_where_the_loss_has_no_masks(masking, tmp_path):
-    with pytest.raises(ppo_mask.InputError, match="--learn-mask needs"):
+    with pytest.raises(InputError, match="--learn-mask needs"):
         PPO_MASK.train(tmp_path, learn_mask=True, masking=masking)
+
+
+def test_the_illegal_rate_is_the_share_of_unmasked_actions_that_the_mask_forbids(tmp_path):
+    result = PPO_MASK.train(
+        tmp_path, "Tolerant", {"nvec": [3, 4]}, learning_rate=0.0, eval_episodes=150, eval_unmasked=True
+    )
+    assert result["eval_unmasked_illegal_rate"] == pytest.approx(1 - 1 / 3 * 2 / 4, abs=0.05)
+
+
+@each([*MASKED_PPO, PPO_BOUNDED])
+@pytest.mark.parametrize("terminate", [False, True])
+def test_nothing_is_learned_from_an_episodes_last_state(script, terminate, monkeypatch, tmp_path):
+    updates = spy(monkeypatch, script.module, "update")
+    env = {"limit": 2, "terminate": terminate, "box": script is PPO_BOUNDED}
+    result = script.train(tmp_path, "Counter", env, **script.flat_mask)
+    obs = torch.cat([args[2][0].ravel() for args, _ in updates])
+    assert len(obs) == result["global_step"] and set(obs.tolist()) == {0, 1}

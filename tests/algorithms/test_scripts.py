@@ -6,9 +6,10 @@ import re
 import pytest
 from scripts import EVERY_SCRIPT, ROOT, each
 
-REPEATED = ["Normaliser", "RewardScale", "initialise", "network", "policy_loss", "value_loss", "gae", "move_target"]
-REPEATED += ["rescale", "cast_inside", "bound_features", "Conditioned"]
-REPEATED += ["CategoricalMasked", "bootstrap_hidden_time_limits"]
+import mask_tools
+
+REPEATED = ["CategoricalMasked", "layer_init", "gae", "rescale", "bound_features", "load_agent"]
+OWN = {("extras.ppo_selfplay_mask", "gae")}  # which follows each player
 
 
 def definitions(script):
@@ -18,9 +19,6 @@ def definitions(script):
 
 
 DEFINITIONS = {script.name: definitions(script) for script in EVERY_SCRIPT}
-# A team's networks take flat inputs, and an action that picks a row has one component.
-OWN = {("extras.ppo_team_mask", "network"), ("extras.ppo_per_action", "CategoricalMasked")}
-OWN.add(("extras.ppo_per_action", "bootstrap_hidden_time_limits"))
 
 
 def test_every_script_is_listed():
@@ -29,8 +27,7 @@ def test_every_script_is_listed():
 
 @pytest.mark.parametrize("name", REPEATED)
 def test_a_repeated_definition_is_the_same_text_everywhere(name):
-    texts = [own[name] for script, own in DEFINITIONS.items() if name in own and (script, name) not in OWN]
-    first, *others = [re.sub("BoundedRow|TurnRow|TeamRow", "Row", text) for text in texts]
+    first, *others = [own[name] for script, own in DEFINITIONS.items() if name in own and (script, name) not in OWN]
     assert others
     for text in others:
         assert text == first
@@ -38,20 +35,14 @@ def test_a_repeated_definition_is_the_same_text_everywhere(name):
 
 @each(EVERY_SCRIPT)
 def test_a_script_holds_its_algorithm_and_can_be_read_in_a_sitting(script):
-    assert {"Args", "Normaliser", "network", "Agent", "train", "load"} <= {
-        name.replace("Network", "network") for name in DEFINITIONS[script.name]
-    }
+    assert {"Args", "Agent", "train", "load", "load_agent"} <= set(DEFINITIONS[script.name])
     source = script.path.read_text()
-    assert source.count("\n") <= (680 if "selfplay" in script.name else 600)
-    assert "torch._" not in source
+    assert source.count("\n") <= (350 if "extras" in script.name else 280)
+    [ours] = [node for node in ast.walk(ast.parse(source)) if "mask_tools" in (getattr(node, "module", None) or "")]
+    assert ours.module == "mask_tools" and {alias.name for alias in ours.names} <= set(mask_tools.__all__)
 
 
-def test_imports_run_one_way():
-    forbidden = {
-        "": r"ppo_\w+|dqn_mask|ddpg_bounded|extras|minimal|benchmark",
-        "stepping": r"mask_tools\.runs",
-        "reading": r"mask_tools\.(runs|stepping)",
-    }
-    for folder, modules in forbidden.items():
-        for path in (ROOT / "mask_tools" / folder).rglob("*.py"):
-            assert not re.search(rf"(?m)^\s*(from|import) ({modules})\b", path.read_text()), path
+def test_the_package_imports_no_script():
+    for path in (ROOT / "mask_tools").rglob("*.py"):
+        scripts = r"ppo_\w+|dqn_mask|ddpg_bounded|extras|minimal|benchmark"
+        assert not re.search(rf"(?m)^\s*(from|import) ({scripts})\b", path.read_text()), path

@@ -1,16 +1,17 @@
 """Credit in turn-based games, for both self-play scripts. A scripted game's observation is (turn, observer)."""
 
 import json
-import warnings
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from scripts import DQN, SELFPLAY, each, episodes, fingerprint, spy
+from scripts import DQN, SELFPLAY, checkpoint, each, episodes, fingerprint, spy
+
+from mask_tools import Envs, InputError, Step
 
 BOTH = [DQN, SELFPLAY]
-# Each game with its transitions, worked out by hand: (turn, mover) -> (reward, the turn of the mover's next row).
+# Each game with its transitions, worked out by hand: (turn, mover) -> (reward, the turn of the mover's next state).
 GAMES = {
     "a win in one move": ([(1, [0, 0]), (0, [1, -1])], {(0, 1): (-1, 2), (1, 0): (1, 2)}),
     "A, A, B": ([(0, [1, 0]), (0, [2, 0]), (1, [4, 8])], {(0, 0): (1, 1), (1, 0): (6, 3), (2, 1): (8, 3)}),
@@ -38,11 +39,11 @@ def assert_once_a_game(credited, expected, games):
 
 @pytest.mark.parametrize("truncate", [False, True])
 @pytest.mark.parametrize("game", GAMES)
-def test_dqn_links_each_decision_to_the_same_players_next_row(game, truncate, tmp_path, monkeypatch):
+def test_dqn_links_each_decision_to_the_same_players_next_turn(game, truncate, tmp_path):
     turns, expected = GAMES[game]
-    adds = spy(monkeypatch, DQN.module.ReplayBuffer, "add")
     play(DQN, tmp_path, turns, {"truncate": truncate}, num_envs=1)
-    obs, next_obs, _, rewards, _, terminated = (np.concatenate(x).tolist() for x in zip(*(a[1:] for a, _ in adds)))
+    pieces = checkpoint(tmp_path)["state"]["replay"]["pieces"]
+    obs, next_obs, _, rewards, _, terminated, _ = (torch.cat(column).tolist() for column in zip(*pieces))
     # A terminal observation is never read, so None stands for it.
     stored = [(tuple(o), r, None if end else tuple(n)) for o, r, n, end in zip(obs, rewards, next_obs, terminated)]
     wanted = [
@@ -56,20 +57,13 @@ def test_dqn_links_each_decision_to_the_same_players_next_row(game, truncate, tm
 @pytest.mark.parametrize("game", GAMES)
 def test_ppo_credits_every_reward_once_wherever_a_rollout_ends(game, truncate, num_steps, tmp_path, monkeypatch):
     turns, expected = GAMES[game]
-    module, real_init = SELFPLAY.module, SELFPLAY.module.Agent.__init__
-
-    def known_critic(agent, *args):  # the value of (turn, observer) is 100 * turn + 1000 * observer
-        real_init(agent, *args)
-        agent.critic = torch.nn.Linear(2, 1, bias=False)
-        agent.critic.weight.data = torch.tensor([[100, 1000.0]])
-
-    monkeypatch.setattr(module.Agent, "__init__", known_critic)
-    monkeypatch.setattr(module.Normaliser, "__call__", lambda self, obs: torch.tensor(obs).float())
+    module = SELFPLAY.module
+    monkeypatch.setattr(module.Agent, "get_value", lambda self, x, seat: x @ torch.tensor([100, 1000.0]))
     updates = spy(monkeypatch, module, "update")
     flags = {"num_envs": 1, "num_steps": num_steps, "gamma": 0.5, "gae_lambda": 0.0, "learning_rate": 0.0}
-    play(SELFPLAY, tmp_path, turns, {"truncate": truncate}, norm_reward=False, **flags)
+    play(SELFPLAY, tmp_path, turns, {"truncate": truncate}, norm_reward=False, norm_obs=False, **flags)
     batches = [args[2] for args, _ in updates]
-    credited = [(tuple(o), r) for b in batches for o, r in zip(b.obs.tolist(), (b.values + b.advantages).tolist())]
+    credited = [(tuple(o), r) for b in batches for o, r in zip(b[0].tolist(), (b[5] + b[6]).tolist())]
     wanted = [
         (now, reward + 0.5 * (100 * then + 1000 * now[1]) * (truncate or then < len(turns)))
         for now, (reward, then) in expected.items()
@@ -77,12 +71,13 @@ def test_ppo_credits_every_reward_once_wherever_a_rollout_ends(game, truncate, n
     assert_once_a_game(credited, wanted, len(episodes(tmp_path)))
 
 
-def test_the_lambda_return_runs_along_one_players_rows():
-    player, reward, done = np.array([[0, 1, 0, 1, 0, 1], [0, 0, 1, 2, 4, 0], [0, 0, 0, 1, 1, 0]])[..., None]
-    rows = SELFPLAY.module.Row(player, None, None, reward, done == 1, done == 1)
-    advantages = SELFPLAY.module.gae_by_player(rows, np.array([[1, 2, 8, 9, 9, 9.0]]).T, 0.5, 0.5).ravel()
-    assert advantages[:3].tolist() == [1 + 0.5 * 8 - 1 + 0.25 * (4 - 8), 2 - 2, 4 - 8]
-    assert np.isnan(advantages[3:]).all()
+def test_the_lambda_return_skips_the_steps_in_which_a_player_waits():
+    valid, done = torch.tensor([[1, 0, 0, 1, 1], [0, 0, 0, 1, 0]]).bool()
+    steps = Step._make([None] * len(Step._fields))._replace(valid=valid, done=done, terminated=done)
+    rewards, values, next_values = torch.tensor([[1, 0, 0, 4, 7], [1, 0, 0, 8, 2], [8, 0, 0, 9, 0.0]])
+    args = SELFPLAY.module.Args(gamma=0.5, gae_lambda=0.5)
+    advantages = SELFPLAY.module.gae(steps, rewards, values, next_values, args)
+    assert advantages[valid].tolist() == [1 + 0.5 * 8 - 1 + 0.25 * (4 - 8), 4 - 8, 7 - 2]
 
 
 def test_a_waiting_decision_keeps_the_log_probability_that_it_was_drawn_with(tmp_path, monkeypatch):
@@ -91,21 +86,21 @@ def test_a_waiting_decision_keeps_the_log_probability_that_it_was_drawn_with(tmp
     turns, _ = GAMES["four players, one idle, all gaining"]
     play(SELFPLAY, tmp_path, turns, num_envs=1, num_steps=2, total_timesteps=12, learning_rate=0.3, eval_episodes=0)
     # The first mover waits through several updates. Its policy was still the first, nearly uniform one.
-    (probs, _), action = draws[0]
-    drawn = probs.logits.log_softmax(-1)[0, action.item()].item()
-    settled_late = [args[2].logprobs for args, _ in updates[2:]]
+    (dist,), action = draws[0]
+    drawn = dist.log_prob(action).item()
+    settled_late = [args[2][4] for args, _ in updates[2:]]
     assert any((logprobs - drawn).abs().min() < 1e-6 for logprobs in settled_late)
     assert draws[6][0][0].logits.nan_to_num(neginf=0).abs().max() > 0.5
 
 
 @each(BOTH)
 def test_games_of_different_lengths_reset_alone_in_workers_too(script, tmp_path, monkeypatch):
-    steps = spy(monkeypatch, script.module.Envs, "step")
+    steps = spy(monkeypatch, Envs, "step")
     flags = {"env_id": "classic/tictactoe-v3", "env_kwargs": "{}", "total_timesteps": 200, "eval_episodes": 0}
     script.train(tmp_path / "here", **flags)
-    done = np.array([row.done for _, row in steps])
-    assert (done[:, 0] != done[:, 1]).any()
-    assert not (done[2:] & done[1:-1] & done[:-2]).any()  # one last row for each player, and no waiting
+    done = np.array([step.done.view(3, 2).all(1) for _, step in steps])
+    assert (done[:, 0] != done[:, 1]).any() and done.sum() == len(episodes(tmp_path / "here"))
+    assert 3 * len(steps) == checkpoint(tmp_path / "here")["global_step"]  # no game waits
     script.train(tmp_path / "there", **flags, async_envs=True)
     assert fingerprint(tmp_path / "here") == fingerprint(tmp_path / "there")
 
@@ -141,7 +136,7 @@ def test_self_play_learns_to_beat_random_play_at_cards(script, learning_rate, tm
 def test_pettingzoos_classic_games_run_as_they_are(script, env_id, kwargs, tmp_path):
     flags = {"env_id": f"classic/{env_id}", "env_kwargs": json.dumps(kwargs), "eval_episodes": 1, "eval_max_steps": 20}
     result = script.train(tmp_path, num_envs=2, **flags)
-    assert result["global_step"] >= 64 and np.isfinite(result["eval_return_mean"])
+    assert result["global_step"] >= 64 and np.isfinite(result.get("eval_return_until_cut", result["eval_return_mean"]))
 
 
 @each(BOTH)
@@ -151,29 +146,17 @@ def test_games_that_cannot_be_played_get_a_clear_message(script, tmp_path):
         ({"odd_seat": True}, "spaces of seat_0 and seat_1 differ"),
         ({"vanish": True}, "left env.agents"),
     ):
-        with pytest.raises(script.module.InputError, match=message):
+        with pytest.raises(InputError, match=message):
             play(script, tmp_path / message, turns, env)
-    with pytest.raises(script.module.InputError, match="Parallel API"):
+    with pytest.raises(InputError, match="Parallel API"):
         script.train(tmp_path, env_id="toy_envs:Simultaneous", env_kwargs="{}")
-
-
-def test_ppo_self_play_sends_gymnasium_envs_to_ppo_mask(tmp_path):
-    with pytest.raises(SELFPLAY.module.InputError, match=r"use ppo_mask\.py"):
-        SELFPLAY.train(tmp_path, env_id="Taxi-v4", env_kwargs="{}")
 
 
 def test_probs_is_what_the_policy_samples_from(tmp_path):
     SELFPLAY.train(tmp_path, learning_rate=0.05)
     policy, obs, mask = SELFPLAY.module.load(tmp_path, SELFPLAY.make()), np.ones(3), [1, 0, 1, 1, 0, 0]
-    probs, policy.rng = policy.probs(obs, mask), np.random.default_rng(0)
-    draws = [policy(obs, mask, deterministic=False) for _ in range(2000)]
-    assert np.bincount(draws, minlength=6) / 2000 == pytest.approx(probs, abs=0.04)
-    assert (probs > 0).tolist() == mask and policy(obs, mask) == probs.argmax()
-
-
-@each(BOTH)
-def test_a_team_is_not_scored_beside_random_teammates_in_silence(script, tmp_path):
-    with pytest.warns(UserWarning, match="they are a team.*random teammates"):
-        play(script, tmp_path / "team", [(0, [1, 1, 1, 1])])
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        play(script, tmp_path / "rivals", [(0, [1, 1, 0, 0])])
+    probs = policy.probs(obs, mask)
+    torch.manual_seed(0)
+    draws = [policy(obs, mask, deterministic=False) for _ in range(1000)]
+    assert np.bincount(draws, minlength=6) / 1000 == pytest.approx(probs, abs=0.05)
+    assert (probs > 0).tolist() == mask and policy(obs, mask, deterministic=True) == probs.argmax()

@@ -1,4 +1,4 @@
-"""Self-play's pull towards a reference policy, and its log barrier."""
+"""Self-play's KL regularisation towards a reference policy, and its log barrier."""
 
 import math
 
@@ -6,7 +6,13 @@ import pytest
 import torch
 from scripts import SELFPLAY, checkpoint, scalars, spy
 
-from extras.ppo_selfplay_mask import masked_kl
+from extras import ppo_selfplay_mask
+from mask_tools import ByComponent
+
+
+def masked_kl(p, q, mask, nvec):
+    p, q, mask = map(ByComponent(nvec), (p, q, mask))
+    return ppo_selfplay_mask.masked_kl(*(ppo_selfplay_mask.CategoricalMasked(logits, mask) for logits in (p, q)))
 
 
 def test_the_kl_is_over_the_legal_actions_alone():
@@ -25,7 +31,7 @@ def test_components_add_up_and_a_forced_one_adds_nothing():
     assert kl.item() == pytest.approx(0.5 * math.log(4 / 3))
 
 
-def test_a_strong_pull_holds_the_policy_near_the_reference(tmp_path):
+def test_a_large_weight_holds_the_policy_near_the_reference(tmp_path):
     flags = {"total_timesteps": 600, "learning_rate": 0.01, "anneal_lr": False}
     SELFPLAY.train(tmp_path / "held", kl_coef=100.0, **flags)
     SELFPLAY.train(tmp_path / "free", kl_coef=1e-9, **flags)
@@ -66,11 +72,9 @@ def test_the_reference_is_refreshed_when_due_and_saved(tmp_path):
 
 
 def test_the_reference_stays_one_policy_while_the_statistics_move(tmp_path, monkeypatch):
-    updates, pulls = spy(monkeypatch, SELFPLAY.module, "update"), spy(monkeypatch, SELFPLAY.module, "masked_kl")
-    SELFPLAY.train(tmp_path, kl_coef=0.2, num_minibatches=1)
-    (agent, _, batch, _, reference, _), _ = updates[-1]
-    (_, pulled_towards, *_), _ = pulls[-1]
-    assert not torch.allclose(agent.normalise.mean, reference.normalise.mean, atol=0.01)
-    own = reference(reference.normalise(batch.raw_obs))
-    torch.testing.assert_close(pulled_towards.sort(0).values, own.sort(0).values, atol=1e-7, rtol=0)
-    assert not torch.allclose(own, reference(batch.obs), atol=1e-5)
+    updates = spy(monkeypatch, SELFPLAY.module, "update")
+    scores = spy(monkeypatch, SELFPLAY.module.Agent, "get_logits")
+    SELFPLAY.train(tmp_path, kl_coef=0.2, eval_episodes=0)
+    agent, _, batch, *_ = updates[-1][0]
+    [(reference, inputs, _)] = [arguments for arguments, logits in scores if logits is batch[-1]]
+    assert reference is not agent and not torch.allclose(inputs, batch[0], atol=0.01)
