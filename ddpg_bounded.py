@@ -4,6 +4,7 @@
     python ddpg_bounded.py --env-kwargs '{"wage": 0.2}'
     python ddpg_bounded.py --env-id Pendulum-v1 --bounds-source none
 
+The policy chooses a `unit` action, from 0 to 1 in each dimension, which says where between the bounds to act.
 `grep BOUNDS: ddpg_bounded.py` lists what moving bounds add to CleanRL's ddpg_continuous_action.py.
 """
 
@@ -12,7 +13,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium.spaces import Box, Discrete, Space, flatdim
@@ -36,8 +37,9 @@ LOG_STEPS = 1000  # env steps between log entries
 
 @dataclass
 class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ddpg_bounded"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "bounding", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "ddpg_bounded"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "bounding", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:Savings-v0"  # Gymnasium id, module:Id, module:Class or module:factory
@@ -63,16 +65,13 @@ class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkp
     bounding: Literal["rescale", "clip"] = "rescale"  # ablation: clip acts in the whole Box, then clips to the bounds
 
 
-# The policy chooses a `unit` action from 0 to 1 in each dimension, which says where between the bounds to act.
-
-
 def rescale(unit: Tensor, bounds: Tensor) -> Tensor:
     """Actions (..., action_size) from unit actions and bounds (..., 2, action_size), in the bounds' float64."""
     low, high = bounds.unbind(-2)
     return low + unit * (high - low)  # BOUNDS: every unit action gives a legal one, so nothing is clipped
 
 
-def bound_features(bounds: Tensor) -> Tensor:
+def encode_bounds(bounds: Tensor) -> Tensor:
     """(..., 2 * action_size), on a log scale so that bounds of 1e6 do not swamp the observation."""
     # BOUNDS: the networks see them, since what a unit action means depends on them and the observation may not tell.
     return (bounds.sign() * bounds.abs().log1p()).float().flatten(-2)
@@ -85,7 +84,7 @@ def explore(unit: Tensor, noise: float) -> Tensor:
     return torch.where(noisy > 1, 2 - noisy, noisy)
 
 
-def fixed_range(space: Box, first_bounds: Tensor) -> Tensor:
+def clip_range(space: Box, first_bounds: Tensor) -> Tensor:
     """What --bounding clip acts in: the Box, or where that is infinite the widest bounds of the first states."""
     box = torch.stack([first_bounds.new_tensor(side).flatten() for side in (space.low, space.high)])
     widest = torch.stack([first_bounds[:, 0].amin(0), first_bounds[:, 1].amax(0)])
@@ -101,7 +100,7 @@ def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
 class Network(nn.Module):
     """An MLP on an observation and `extra` more numbers. Images and Discrete observations are encoded first."""
 
-    def __init__(self, obs_space: Space, extra: int, outputs: int, std: float, args: Args) -> None:
+    def __init__(self, obs_space: Space, extra: int, outputs: int, args: Args, std: float) -> None:
         super().__init__()
         is_encoded = args.cnn != "none" or isinstance(obs_space, Discrete)
         size = args.hidden_sizes[0] if is_encoded else flatdim(obs_space)
@@ -120,18 +119,18 @@ class Agent(nn.Module):
         super().__init__()
         size = flatdim(action_space)
         self.normalise = ObsNorm(obs_space, args.norm_obs)
-        self.actor = Network(obs_space, 2 * size, size, 0.01, args)  # its sigmoid is the unit action
-        self.qf1 = Network(obs_space, 3 * size, 1, 1.0, args)
+        self.actor = Network(obs_space, 2 * size, size, args, std=0.01)  # also sees low and high
+        self.qf1 = Network(obs_space, 3 * size, 1, args, std=1.0)  # also sees low, high and the action
         self.clips = args.bounding == "clip"
         self.fixed_range = nn.Buffer(torch.zeros(2, size, dtype=torch.float64))  # for --bounding clip
 
-    def q_value(self, x: Tensor, features: Tensor, unit: Tensor) -> Tensor:
-        return self.qf1(x, features, 4 * unit - 2).squeeze(-1)  # the action is centred, with a spread of about 1
+    def q_value(self, x: Tensor, encoded_bounds: Tensor, unit: Tensor) -> Tensor:
+        return self.qf1(x, encoded_bounds, 4 * unit - 2).squeeze(-1)  # from [0, 1] to [-2, 2]: a variance of about 1
 
     @torch.no_grad()
-    def choose(self, obs: Tensor, bounds: Tensor) -> Tensor:
+    def get_unit_action(self, obs: Tensor, bounds: Tensor) -> Tensor:
         """Unit actions (batch, action_size), without noise."""
-        return self.actor(self.normalise(obs), bound_features(bounds)).sigmoid()
+        return self.actor(self.normalise(obs), encode_bounds(bounds)).sigmoid()
 
     def to_action(self, unit: Tensor, bounds: Tensor) -> Tensor:
         if self.clips:
@@ -140,38 +139,68 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, bounds: Tensor) -> Tensor:
         """Evaluation and `load` act through this."""
-        return self.to_action(self.choose(obs, bounds), bounds)
+        return self.to_action(self.get_unit_action(obs, bounds), bounds)
 
 
-def td_target(target: Agent, reward: Tensor, next_obs: Tensor, next_features: Tensor, discount: Tensor) -> Tensor:
+class Batch(NamedTuple):
+    """Transitions as the replay buffer holds them. Each field is (batch_size, ...)."""
+
+    obs: Tensor
+    next_obs: Tensor
+    encoded_bounds: Tensor
+    next_encoded_bounds: Tensor  # BOUNDS: for the target
+    unit: Tensor
+    reward: Tensor
+    terminated: Tensor  # and not `done`, so that a time limit bootstraps
+
+
+def update_critic(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, data: Batch, args: Args) -> dict:
     with torch.no_grad():
-        # BOUNDS: a unit action is valued beside the next state's bounds, so the target's action lies inside those.
-        next_unit = target.actor(next_obs, next_features).sigmoid()
-        return reward + discount * target.q_value(next_obs, next_features, next_unit)
+        next_obs = agent.normalise(data.next_obs)
+        # BOUNDS: a unit action is valued beside the next state's bounds, so once rescaled it lies inside those.
+        next_unit = target.actor(next_obs, data.next_encoded_bounds).sigmoid()
+        qf1_next_target = target.q_value(next_obs, data.next_encoded_bounds, next_unit)
+        next_q_value = data.reward + args.gamma * ~data.terminated * qf1_next_target
+    qf1_a_values = agent.q_value(agent.normalise(data.obs), data.encoded_bounds, data.unit)
+    qf1_loss = nn.functional.mse_loss(qf1_a_values, next_q_value)
+
+    optimizer.zero_grad()
+    qf1_loss.backward()
+    optimizer.step()
+    return {"losses/qf1_loss": qf1_loss, "losses/qf1_values": qf1_a_values}
 
 
-def actor_loss(agent: Agent, obs: Tensor, features: Tensor, saturation_coef: float) -> Tensor:
-    logits = agent.actor(obs, features)
-    q_values = agent.q_value(obs, features, logits.sigmoid())
+def update_actor(agent: Agent, optimizer: torch.optim.Optimizer, data: Batch, args: Args) -> dict:
+    obs = agent.normalise(data.obs)
+    logits = agent.actor(obs, data.encoded_bounds)
+    actor_loss = -agent.q_value(obs, data.encoded_bounds, logits.sigmoid()).mean()
     # BOUNDS: where a bound looks best, the logit would grow until the sigmoid had no gradient left to come back with.
-    return saturation_coef * logits.square().mean() - q_values.mean()
+    loss = actor_loss + args.saturation_coef * logits.square().mean()
+
+    optimizer.zero_grad()
+    actor_weights = [weight for weight in agent.actor.parameters() if weight.requires_grad]  # you may freeze some
+    loss.backward(inputs=actor_weights)  # the critic's gradients would only be thrown away
+    optimizer.step()
+    return {"losses/actor_loss": actor_loss}
 
 
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `bounds` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.action_space, args).to(run.device)
         agent.normalise.update(envs.obs)
-        agent.fixed_range.copy_(fixed_range(envs.action_space, envs.bounds))
+        agent.fixed_range.copy_(clip_range(envs.action_space, envs.bounds))
         target = deepcopy(agent)
-        # A gamma of 0 scales by single rewards. Scaled by returns, the critic's slope in the action drowns in noise.
+        # Scales by single rewards (gamma 0): scaled by returns, dQ/da would be too small beside the critic's noise.
+        # It never clips. But a one-off reward over 100 times any other is in the end replayed as 0, as a glitch.
         reward_scale = RewardScale(0.0, args.norm_reward, window=args.buffer_size)
         q_optimizer = torch.optim.Adam(agent.qf1.parameters(), lr=args.learning_rate, fused=True)
         actor_optimizer = torch.optim.Adam(agent.actor.parameters(), lr=args.learning_rate, fused=True)
         rb = ReplayBuffer(args.buffer_size, run)
         optimizers = {"q_optimizer": q_optimizer, "actor_optimizer": actor_optimizer}
-        run.restore(agent=agent, target=target, replay=rb, reward_scale=reward_scale, **optimizers)  # all are saved
+        run.restore(agent=agent, target=target, replay=rb, reward_scale=reward_scale, **optimizers)  # checkpointed
 
         while run.should_train():
             if args.anneal_lr:
@@ -183,40 +212,27 @@ def train(args: Args) -> dict:
             log_at = min(envs.global_step + LOG_STEPS, args.total_timesteps)
             while envs.global_step < log_at:
                 first_step = envs.global_step
-                if first_step < args.learning_starts:  # BOUNDS: uniform between this state's bounds, not over the Box
+                if first_step < args.learning_starts:  # BOUNDS: once rescaled, uniform between this state's bounds
                     unit = torch.rand_like(envs.bounds[:, 0], dtype=torch.float32)
                 else:
-                    unit = explore(agent.choose(envs.obs, envs.bounds), args.exploration_noise)
+                    unit = explore(agent.get_unit_action(envs.obs, envs.bounds), args.exploration_noise)
                 step = envs.step(agent.to_action(unit, envs.bounds))  # an env whose episode ends is reset
-                features, next_features = bound_features(step.bounds), bound_features(step.next_bounds)
-                # A time limit is not an ending, so `terminated` is stored, and not `done`.
-                rb.add(step.obs, step.next_obs, features, next_features, unit, step.reward, step.terminated)
+                bounds, next_bounds = encode_bounds(step.bounds), encode_bounds(step.next_bounds)
+                rb.add(step.obs, step.next_obs, bounds, next_bounds, unit, step.reward, step.terminated)
                 reward_scale.update(step)  # at once, so that a new, large reward never meets the old scale
                 played.append(step)
 
-                # One pass for each env's step, so that the frequencies mean the same for any --num-envs.
-                for global_step in range(max(first_step, args.learning_starts) + 1, envs.global_step + 1):
-                    if global_step % args.train_frequency != 0:
-                        continue
-                    obs, next_obs, features, next_features, unit, reward, terminated = rb.sample(args.batch_size)
-                    obs, next_obs = agent.normalise(obs), agent.normalise(next_obs)
-                    discount = args.gamma * ~terminated
-                    next_q_value = td_target(target, reward_scale(reward), next_obs, next_features, discount)
-                    qf1_values = agent.q_value(obs, features, unit)
-                    qf1_loss = nn.functional.mse_loss(qf1_values, next_q_value)
-                    q_optimizer.zero_grad()
-                    qf1_loss.backward()
-                    q_optimizer.step()
-                    metrics |= {"losses/qf1_loss": qf1_loss, "losses/qf1_values": qf1_values}
-
-                    if global_step % (args.train_frequency * args.policy_frequency) == 0:
-                        metrics["losses/actor_loss"] = loss = actor_loss(agent, obs, features, args.saturation_coef)
-                        actor_optimizer.zero_grad()
-                        actor_weights = [weight for weight in agent.actor.parameters() if weight.requires_grad]
-                        loss.backward(inputs=actor_weights)  # the critic's gradients would only be thrown away
-                        actor_optimizer.step()
+                # Each env's step counts, so that the frequencies mean the same for any --num-envs.
+                new_steps = range(max(first_step, args.learning_starts) + 1, envs.global_step + 1)
+                for global_step in new_steps:
+                    if global_step % args.train_frequency == 0:
+                        data = Batch(*rb.sample(args.batch_size))
+                        data = data._replace(reward=reward_scale(data.reward))
+                        metrics |= update_critic(agent, target, q_optimizer, data, args)
+                    if global_step % (args.train_frequency * args.policy_frequency) == 0:  # so `data` is fresh
+                        metrics |= update_actor(agent, actor_optimizer, data, args)
                         for target_weight, weight in zip(target.parameters(), agent.parameters()):
-                            target_weight.data.lerp_(weight.data, args.tau)
+                            target_weight.data.lerp_(weight.data, args.tau)  # tau * weight + (1 - tau) * itself
 
             steps = Step.stack(played)  # each field is (steps, num_envs, ...)
             agent.normalise.update(steps.obs)
@@ -233,7 +249,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

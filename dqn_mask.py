@@ -12,7 +12,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium.spaces import Discrete, Space
@@ -37,8 +37,9 @@ LOG_STEPS = 1000  # env steps between log entries
 
 @dataclass
 class Args(GameArgs):  # GameArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "dqn_mask"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "dueling", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "dqn_mask"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "dueling", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:Maze-v0"  # Gymnasium or PettingZoo AEC id, module:Id, module:Class or module:factory
@@ -76,15 +77,15 @@ def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
 class QNetwork(nn.Module):
     def __init__(self, obs_space: Space, outputs: int, args: Args) -> None:
         super().__init__()
-        self.first = input_layer(obs_space, args.hidden_sizes[0], args.cnn)
+        self.input_layer = input_layer(obs_space, args.hidden_sizes[0], args.cnn)
         # After an embedding, ReLUs can all die for some states, which then look alike for good.
-        self.rest = nn.Sequential(nn.Tanh() if isinstance(obs_space, Discrete) else nn.ReLU())
+        self.layers = nn.Sequential(nn.Tanh() if isinstance(obs_space, Discrete) else nn.ReLU())
         for width, next_width in pairwise(args.hidden_sizes):
-            self.rest.extend([layer_init(nn.Linear(width, next_width)), nn.ReLU()])
-        self.rest.append(layer_init(nn.Linear(args.hidden_sizes[-1], outputs), 0.1))
+            self.layers.extend([layer_init(nn.Linear(width, next_width)), nn.ReLU()])
+        self.layers.append(layer_init(nn.Linear(args.hidden_sizes[-1], outputs), std=0.1))
 
     def forward(self, x: Tensor, seat_embedding: Tensor | float) -> Tensor:
-        return self.rest(self.first(x) + seat_embedding)
+        return self.layers(self.input_layer(x) + seat_embedding)
 
 
 class Agent(nn.Module):
@@ -95,16 +96,17 @@ class Agent(nn.Module):
         self.dueling = args.dueling
         self.normalise = ObsNorm(obs_space, args.norm_obs)
         self.q_network = QNetwork(obs_space, nvec[0] + 1 if args.dueling else nvec[0], args)
-        # TURNS: seats may have different goals that no observation shows. They count from 1, and 0 is "not told".
+        # TURNS: players may have different goals that no observation shows, so each seat has an embedding, at first
+        # zero. Seats count from 1. In half of the games `seat` is 0, so that the policy can also play without one.
         zeros = torch.zeros(num_players + 1, args.hidden_sizes[0])
         self.seat = nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=0) if num_players > 1 else None
 
     def forward(self, x: Tensor, seat: Tensor) -> Tensor:
         """The unmasked Q-values (batch, num_actions) of normalised observations."""
-        outputs = self.q_network(x, self.seat(seat) if self.seat else 0.0)
+        outputs = self.q_network(x, self.seat(seat) if self.seat is not None else 0.0)
         if not self.dueling:
             return outputs
-        # MASK: goes on the finished Q-values, never on the advantages, where one -inf would spoil the mean.
+        # MASK: mask the finished Q-values, never the advantages, where one -inf would spoil the mean.
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(-1, keepdim=True)
 
@@ -137,18 +139,28 @@ def next_value(chooser_q: Tensor, target_q: Tensor, next_mask: Tensor) -> Tensor
     return target_q.gather(-1, next_action).squeeze(-1)
 
 
-def update(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], args: Args) -> dict:
-    """One gradient step on a sample of the replay buffer."""
-    obs, next_obs, action, reward, next_mask, terminated, seat = batch
-    obs, next_obs = agent.normalise(obs), agent.normalise(next_obs)
-    if not args.mask_target:
-        next_mask = torch.ones_like(next_mask)
+class Batch(NamedTuple):
+    """Transitions as the replay buffer holds them. Each field is (batch_size, ...)."""
+
+    obs: Tensor
+    next_obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_mask: Tensor  # MASK: the next state's mask, for the target
+    terminated: Tensor  # and not `done`, so that a time limit bootstraps
+    seat: Tensor
+
+
+def update(agent: Agent, target_network: Agent, optimizer: torch.optim.Optimizer, data: Batch, args: Args) -> dict:
+    """One gradient step."""
+    obs, next_obs = agent.normalise(data.obs), agent.normalise(data.next_obs)
+    next_mask = data.next_mask if args.mask_target else torch.ones_like(data.next_mask)  # MASK: or the ablation's none
 
     with torch.no_grad():
-        target_q = target(next_obs, seat)
-        chooser_q = agent(next_obs, seat) if args.double_q else target_q
-        td_target = reward + args.gamma * ~terminated * next_value(chooser_q, target_q, next_mask)
-    old_val = agent(obs, seat).gather(-1, action).squeeze(-1)
+        target_q = target_network(next_obs, data.seat)
+        chooser_q = agent(next_obs, data.seat) if args.double_q else target_q
+        td_target = data.reward + args.gamma * ~data.terminated * next_value(chooser_q, target_q, next_mask)
+    old_val = agent(obs, data.seat).gather(-1, data.action).squeeze(-1)
     loss = nn.functional.mse_loss(old_val, td_target)
 
     optimizer.zero_grad()
@@ -160,14 +172,17 @@ def update(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, batch:
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     with Run(args, needs_next_mask=True) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `mask` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.nvec, envs.num_players, args).to(run.device)
         agent.normalise.update(envs.obs)
-        target = deepcopy(agent)
+        target_network = deepcopy(agent)
+        # It never clips. But a one-off reward over 100 times any other is in the end replayed as 0, as a glitch.
         reward_scale = RewardScale(args.gamma, args.norm_reward, window=args.buffer_size)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, fused=True)
         rb = ReplayBuffer(args.buffer_size, run)
-        run.restore(agent=agent, target=target, optimizer=optimizer, replay=rb, reward_scale=reward_scale)  # all saved
+        # This names what checkpoints hold, and loads it on a resume.
+        run.restore(agent=agent, target=target_network, optimizer=optimizer, replay=rb, reward_scale=reward_scale)
 
         while run.should_train():
             if args.anneal_lr:
@@ -182,24 +197,24 @@ def train(args: Args) -> dict:
                 # TURNS: in a game, a transition leads from a player's move to its own next turn, with all that it
                 # earned in between. `step.valid` marks those that have just ended.
                 step = envs.step(agent.act(envs.obs, envs.mask, envs.seat, epsilon))
-                # MASK: the next state's is stored, for the target. A time limit is no ending, so `done` is not.
-                columns = step.obs, step.next_obs, step.action, step.reward, step.next_mask, step.terminated, step.seat
-                rb.add(*columns, where=step.valid)
+                data = (step.obs, step.next_obs, step.action, step.reward, step.next_mask, step.terminated, step.seat)
+                rb.add(*data, where=step.valid)
                 reward_scale.update(step)  # at once, so that a new, large reward never meets the old scale
                 played.append(step)
 
-                # One pass for each env's step, so that the frequencies mean the same for any --num-envs.
-                for global_step in range(max(first_step, args.learning_starts) + 1, envs.global_step + 1):
+                # Each env's step counts, so that the frequencies mean the same for any --num-envs.
+                new_steps = range(max(first_step, args.learning_starts) + 1, envs.global_step + 1)
+                for global_step in new_steps:
                     if global_step % args.train_frequency == 0 and len(rb) > 0:
-                        obs, next_obs, action, reward, *rest = rb.sample(args.batch_size)
-                        batch = [obs, next_obs, action, reward_scale(reward), *rest]
-                        metrics = update(agent, target, optimizer, batch, args)
+                        batch = Batch(*rb.sample(args.batch_size))
+                        batch = batch._replace(reward=reward_scale(batch.reward))
+                        metrics = update(agent, target_network, optimizer, batch, args)
                     if global_step % args.target_network_frequency == 0:
-                        for target_weight, weight in zip(target.parameters(), agent.parameters()):
-                            target_weight.data.lerp_(weight.data, args.tau)
+                        for target_weight, weight in zip(target_network.parameters(), agent.parameters()):
+                            target_weight.data.lerp_(weight.data, args.tau)  # tau * weight + (1 - tau) * itself
 
             steps = Step.stack(played)
-            steps = Step._make(field[steps.valid] for field in steps)  # each field is now (transitions, ...)
+            steps = steps.select(steps.valid)  # each field is now (transitions, ...)
             agent.normalise.update(steps.obs)
             with torch.no_grad():
                 q_values = agent(agent.normalise(steps.obs), steps.seat)
@@ -216,7 +231,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

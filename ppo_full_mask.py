@@ -1,18 +1,17 @@
-"""PPO with conditional masks: sample one part of the action, ask the env what may follow it, and go on.
+"""PPO with conditional masks: sample one component of the action, ask the env what may follow it, and go on.
 
     python ppo_full_mask.py
-    python ppo_full_mask.py --masking partial
+    python ppo_full_mask.py --masking partial  # for comparison: the env's unconditional mask
     python ppo_full_mask.py --env-id envs:MicrortsMining10x10-v0 --total-timesteps 200000
 
-The env's `conditional_action_mask(prefix)` takes the parts chosen so far and returns the mask of the next one, or of
-as many as the prefix decides. `diff ppo_mask.py ppo_full_mask.py` shows what that changes.
+The env's `conditional_action_mask(prefix)` takes the components chosen so far and returns the next one's mask.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium import Space
@@ -35,8 +34,9 @@ from mask_tools import (
 
 @dataclass
 class Args(ConditionalArgs):  # which has --masking, and the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_full_mask"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "sparse_obs", "autoregressive", "norm_obs", "norm_reward")  # as stored
+    algorithm = "ppo_full_mask"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "sparse_obs", "autoregressive", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:Harvest-v0"  # Gymnasium id, module:Id, module:Class or module:factory
@@ -61,7 +61,7 @@ class Args(ConditionalArgs):  # which has --masking, and the flags for the env, 
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
     cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
     sparse_obs: bool = False  # faster for a large board that is mostly constant
-    autoregressive: bool = True  # later heads see the parts chosen before them
+    autoregressive: bool = True  # later heads see the components chosen before them
     norm_obs: bool = True  # centre and scale observations by their running statistics
     norm_reward: bool = True  # divide rewards by the recent size of returns; the logs keep raw ones
 
@@ -72,14 +72,14 @@ class CategoricalMasked(Categorical):
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
-        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
 
     def sample(self) -> Tensor:  # type: ignore[override]
         gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
-        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -98,35 +98,35 @@ def body(obs_space: Space, args: Args) -> nn.Sequential:
 
 
 class Agent(nn.Module):
-    """`nvec` has the size of each part of an action. Each has its own head, and masks hold them in a row."""
+    """`nvec` has the size of each component of an action. Each has its own head, and their masks are concatenated."""
 
     def __init__(self, obs_space: Space, nvec: list[int], args: Args) -> None:
         super().__init__()
         width = args.hidden_sizes[-1]
-        self.nvec = nvec
         self.normalise = ObsNorm(obs_space, args.norm_obs, args.sparse_obs)
         self.body = body(obs_space, args)
-        # A chosen part is added to the hidden layer, so that later heads know, say, which unit they command.
-        self.chosen = nn.ModuleList(nn.Embedding(n, width) for n in nvec[:-1] if args.autoregressive)
-        self.heads = nn.ModuleList(layer_init(nn.Linear(width, n), 0.01) for n in nvec)
-        self.critic = body(obs_space, args).extend([nn.Tanh(), layer_init(nn.Linear(width, 1), 1.0)])
+        # A choice's embedding is added to the hidden layer, so that later heads know, say, which unit they command.
+        sizes = nvec[:-1] if args.autoregressive else []
+        self.chosen = nn.ModuleList(nn.Embedding(n, width) for n in sizes)
+        self.heads = nn.ModuleList(layer_init(nn.Linear(width, n), std=0.01) for n in nvec)
+        self.critic = body(obs_space, args).extend([nn.Tanh(), layer_init(nn.Linear(width, 1), std=1.0)])
         self.by_component = ByComponent(nvec)  # from (batch, sum(nvec)) to (batch, len(nvec), max(nvec))
 
     def get_value(self, x: Tensor) -> Tensor:
         return self.critic(x).squeeze(-1)
 
     @torch.no_grad()
-    def act(self, obs: Tensor, next_mask: Callable[[Tensor], Tensor], greedy: bool = False) -> Tensor:
+    def act(self, obs: Tensor, mask_after: Callable[[Tensor], Tensor], greedy: bool = False) -> Tensor:
         """Actions (batch, len(nvec)). Training, evaluation and `load` all act through this."""
         hidden = self.body(self.normalise(obs))
         action = torch.zeros(len(obs), 0, dtype=torch.long, device=obs.device)
         for k, head in enumerate(self.heads):
-            mask = next_mask(action)  # MASK: each env says what may follow its k parts so far, (batch, nvec[k])
+            mask = mask_after(action)  # MASK: each env says what may follow its k components so far, (batch, nvec[k])
             dist = CategoricalMasked(head(hidden.tanh()), mask)
-            part = dist.mode if greedy else dist.sample()
-            action = torch.cat([action, part[:, None]], -1)
+            choice = dist.mode if greedy else dist.sample()
+            action = torch.cat([action, choice[:, None]], -1)
             if k < len(self.chosen):
-                hidden = hidden + self.chosen[k](part)
+                hidden = hidden + self.chosen[k](choice)
         return action
 
     def get_logits(self, x: Tensor, action: Tensor) -> Tensor:
@@ -154,31 +154,47 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
     return advantages
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], frac: float, args: Args) -> dict:
-    """Several epochs on one batch. The metrics are those of the last minibatch."""
+class Batch(NamedTuple):
+    """A flattened rollout. Each field is (batch_size, ...)."""
+
+    obs: Tensor  # normalised
+    masks: Tensor
+    actions: Tensor
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: float, args: Args) -> dict:
+    """Several epochs on one batch. As in CleanRL, the logged losses are those of the last minibatch."""
+    clipfracs = []
     for _ in range(args.update_epochs):
-        for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
-            obs, mask, action, logprob, value, advantage = (column[inds] for column in batch)
-            logits = agent.get_logits(obs, action)
-            dist = agent.distribution(logits, mask)  # MASK: the answers stored when sampling, for the env has moved on
+        for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
+            mb = Batch(*(field[mb_inds] for field in batch))
+            logits = agent.get_logits(mb.obs, mb.actions)
+            dist = agent.distribution(logits, mb.masks)  # MASK: those stored when sampling, for the env has moved on
             entropy = dist.entropy().sum(-1)
-            logratio = dist.log_prob(action).sum(-1) - logprob
+            logratio = dist.log_prob(mb.actions).sum(-1) - mb.logprobs
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
-            returns = value + advantage
-            if args.norm_adv and len(inds) > 1:
-                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+            mb_advantages = mb.advantages
+            if args.norm_adv and len(mb_inds) > 1:
+                mb_advantages = (mb_advantages - mb_advantages.mean()) / (mb_advantages.std(correction=0) + 1e-8)
+            pg_loss1 = -mb_advantages * ratio
+            pg_loss2 = -mb_advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = torch.max(pg_loss1, pg_loss2).mean()
 
-            newvalue = agent.get_value(obs)
+            returns = mb.values + mb.advantages
+            newvalue = agent.get_value(mb.obs)
             v_error = (newvalue - returns) ** 2
             if args.clip_vloss:
-                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
+                v_clipped = newvalue.clamp(mb.values - args.clip_coef, mb.values + args.clip_coef)
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
+            # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
             mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
@@ -198,31 +214,31 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
     }
 
 
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `mask` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.nvec, args).to(run.device)
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             rollout = []
             for _ in range(args.num_steps):
-                action = agent.act(envs.obs, envs.next_mask)
-                rollout.append(envs.step(action))  # MASK: the step keeps the answers, side by side, as its `mask`
-            # obs, mask, action, reward, next_obs, terminated, done: each is (num_steps, num_envs, ...)
+                action = agent.act(envs.obs, envs.mask_after)
+                rollout.append(envs.step(action))  # MASK: the step keeps the components' masks, concatenated
+            # Its fields, such as obs, mask, action, reward, next_obs and done, are (num_steps, num_envs, ...)
             steps = Step.stack(rollout)
             reward_scale.update(steps)
 
@@ -232,17 +248,17 @@ def train(args: Args) -> dict:
                 next_values = agent.get_value(next_obs.flatten(0, 1)).view_as(steps.reward)
                 advantages = gae(steps, reward_scale(steps.reward), values, next_values, args)
 
-                columns = (obs, steps.mask, steps.action, values, advantages)
-                obs, masks, actions, values, advantages = (column.flatten(0, 1) for column in columns)
-                logits = agent.get_logits(obs, actions)
-                metrics = mask_metrics(logits, masks, agent.nvec, actions)
-                logprobs = agent.distribution(logits, masks).log_prob(actions).sum(-1)
+                b_obs, b_masks, b_actions = obs.flatten(0, 1), steps.mask.flatten(0, 1), steps.action.flatten(0, 1)
+                logits = agent.get_logits(b_obs, b_actions)
+                metrics = mask_metrics(logits, b_masks, envs.nvec, b_actions)
+                b_logprobs = agent.distribution(logits, b_masks).log_prob(b_actions).sum(-1)
+                batch = Batch(b_obs, b_masks, b_actions, b_logprobs, values.flatten(), advantages.flatten())
 
-            metrics |= update(agent, optimizer, [obs, masks, actions, logprobs, values, advantages], frac, args)
+            metrics |= update(agent, optimizer, batch, frac, args)
             agent.normalise.update(steps.obs)  # only now, so that sampling and the update saw the same inputs
 
-            returns = values + advantages
-            metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / returns.var(correction=0)
+            returns = batch.values + batch.advantages
+            metrics["losses/explained_variance"] = 1 - batch.advantages.var(correction=0) / returns.var(correction=0)
             metrics["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
             run.log(metrics)  # also evaluates and saves, when either is due
         return run.finish()  # MASK: the evaluation goes through `agent.act`, so it is masked too
@@ -255,7 +271,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium import Space
@@ -35,8 +35,9 @@ from mask_tools import (
 
 @dataclass
 class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_mask"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "sparse_obs", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "ppo_mask"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "sparse_obs", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:Maze-v0"  # Gymnasium id, module:Id, module:Class or module:factory
@@ -75,14 +76,14 @@ class CategoricalMasked(Categorical):
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
-        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
 
     def sample(self) -> Tensor:  # type: ignore[override]
         gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
-        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -92,7 +93,8 @@ def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
     return layer
 
 
-def network(obs_space: Space, outputs: int, std: float, args: Args) -> nn.Sequential:
+def network(obs_space: Space, outputs: int, args: Args, std: float) -> nn.Sequential:
+    # The input layer is linear, or an embedding for a Discrete space, or a small CNN.
     net = nn.Sequential(input_layer(obs_space, args.hidden_sizes[0], args.cnn, args.sparse_obs), nn.Tanh())
     for width, next_width in pairwise(args.hidden_sizes):
         net.extend([layer_init(nn.Linear(width, next_width)), nn.Tanh()])
@@ -100,14 +102,14 @@ def network(obs_space: Space, outputs: int, std: float, args: Args) -> nn.Sequen
 
 
 class Agent(nn.Module):
-    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks hold them in a row."""
+    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks are concatenated."""
 
     def __init__(self, obs_space: Space, nvec: list[int], args: Args) -> None:
         super().__init__()
         self.nvec = nvec
         self.normalise = ObsNorm(obs_space, args.norm_obs, args.sparse_obs)
-        self.actor = network(obs_space, sum(nvec), 0.01, args)
-        self.critic = network(obs_space, 1, 1.0, args)
+        self.actor = network(obs_space, sum(nvec), args, std=0.01)
+        self.critic = network(obs_space, 1, args, std=1.0)
         self.by_component = ByComponent(nvec)  # from (batch, sum(nvec)) to (batch, len(nvec), max(nvec))
 
     def get_value(self, x: Tensor) -> Tensor:
@@ -134,37 +136,53 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
     return advantages
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], frac: float, args: Args) -> dict:
-    """Several epochs on one batch. The metrics are those of the last minibatch."""
+class Batch(NamedTuple):
+    """A flattened rollout. Each field is (batch_size, ...)."""
+
+    obs: Tensor  # normalised
+    masks: Tensor
+    actions: Tensor
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: float, args: Args) -> dict:
+    """Several epochs on one batch. As in CleanRL, the logged losses are those of the last minibatch."""
+    clipfracs = []
     for _ in range(args.update_epochs):
-        for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
-            obs, mask, action, logprob, value, advantage = (column[inds] for column in batch)
-            logits = agent.actor(obs)
-            dist = agent.distribution(logits, mask)  # MASK: the one stored when sampling
-            entropy = dist.entropy().sum(-1)
-            logratio = dist.log_prob(action).sum(-1) - logprob
+        for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
+            mb = Batch(*(field[mb_inds] for field in batch))
+            logits = agent.actor(mb.obs)
+            dist = agent.distribution(logits, mb.masks)  # MASK: the mask that was stored when sampling
+            entropy = dist.entropy().sum(-1)  # over the components, like the log-probability
+            logratio = dist.log_prob(mb.actions).sum(-1) - mb.logprobs
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
-            returns = value + advantage
-            if args.norm_adv and len(inds) > 1:
-                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+            mb_advantages = mb.advantages
+            if args.norm_adv and len(mb_inds) > 1:
+                mb_advantages = (mb_advantages - mb_advantages.mean()) / (mb_advantages.std(correction=0) + 1e-8)
+            pg_loss1 = -mb_advantages * ratio
+            pg_loss2 = -mb_advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = torch.max(pg_loss1, pg_loss2).mean()
 
-            newvalue = agent.get_value(obs)
+            returns = mb.values + mb.advantages
+            newvalue = agent.get_value(mb.obs)
             v_error = (newvalue - returns) ** 2
             if args.clip_vloss:
-                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
+                v_clipped = newvalue.clamp(mb.values - args.clip_coef, mb.values + args.clip_coef)
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
+            # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
             mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
             loss = pg_loss - (ent_coef * entropy).mean() + args.vf_coef * v_loss
-            if args.learn_mask:  # minus the log of the chance that an unmasked draw is legal
-                unmasked = agent.distribution(logits, torch.ones_like(mask)).logits
+            if args.learn_mask:  # MASK: minus the log of the chance that an unmasked draw is legal
+                unmasked = agent.distribution(logits, torch.ones_like(mb.masks)).logits
                 log_legal = unmasked.masked_fill(~dist.mask, -torch.inf).logsumexp(-1).sum(-1)
                 loss = loss - args.learn_mask_coef * log_legal.mean()
 
@@ -182,7 +200,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
     }
 
 
@@ -190,26 +208,27 @@ def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     if args.learn_mask and args.masking != "on":
         raise InputError(f"--learn-mask needs the masks in the loss, which --masking {args.masking} leaves out")
-    with Run(args, ablation=args.masking != "on") as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+    ablation = args.masking != "on"  # which lets illegal actions reach the env
+    with Run(args, ablation) as run:  # the folder, envs, seeds and logs; it saves however it ends
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `mask` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.nvec, args).to(run.device)
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             rollout = []
             for _ in range(args.num_steps):
-                mask = torch.ones_like(envs.mask) if args.masking == "off" else envs.mask
-                action = agent.act(envs.obs, mask)  # MASK: each env under its own
+                mask = torch.ones_like(envs.mask) if args.masking == "off" else envs.mask  # MASK: one for each env
+                action = agent.act(envs.obs, mask)
                 rollout.append(envs.step(action))  # an env whose episode ends is reset
-            # obs, mask, action, reward, next_obs, terminated, done, valid: each is (num_steps, num_envs, ...)
+            # Its fields, such as obs, mask, action, reward, next_obs and done, are (num_steps, num_envs, ...)
             steps = Step.stack(rollout)
             reward_scale.update(steps)
 
@@ -219,20 +238,20 @@ def train(args: Args) -> dict:
                 next_values = agent.get_value(next_obs.flatten(0, 1)).view_as(steps.reward)
                 advantages = gae(steps, reward_scale(steps.reward), values, next_values, args)
 
-                # This flattens the batch. `valid` is False only where a batched env spends a step on its reset.
-                columns = (obs, steps.mask, steps.action, values, advantages)
-                obs, masks, actions, values, advantages = (column[steps.valid] for column in columns)
-                logits = agent.actor(obs)
-                metrics = mask_metrics(logits, masks, agent.nvec, actions)
-                if args.masking != "on":
-                    masks = torch.ones_like(masks)
-                logprobs = agent.distribution(logits, masks).log_prob(actions).sum(-1)
+                valid = steps.valid  # False only on a step that a vector env spends on its reset. Indexing flattens
+                b_obs, b_masks, b_actions = obs[valid], steps.mask[valid], steps.action[valid]
+                logits = agent.actor(b_obs)
+                metrics = mask_metrics(logits, b_masks, agent.nvec, b_actions)
+                if ablation:  # MASK: the loss goes without
+                    b_masks = torch.ones_like(b_masks)
+                b_logprobs = agent.distribution(logits, b_masks).log_prob(b_actions).sum(-1)
+                batch = Batch(b_obs, b_masks, b_actions, b_logprobs, values[valid], advantages[valid])
 
-            metrics |= update(agent, optimizer, [obs, masks, actions, logprobs, values, advantages], frac, args)
+            metrics |= update(agent, optimizer, batch, frac, args)
             agent.normalise.update(steps.obs)  # only now, so that sampling and the update saw the same inputs
 
-            returns = values + advantages
-            metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / returns.var(correction=0)
+            returns = batch.values + batch.advantages
+            metrics["losses/explained_variance"] = 1 - batch.advantages.var(correction=0) / returns.var(correction=0)
             metrics["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
             run.log(metrics)  # also evaluates and saves, when either is due
         return run.finish()  # MASK: the evaluation goes through `agent.act`, so it is masked too
@@ -245,7 +264,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

@@ -3,6 +3,7 @@
     python extras/ppo_bounded.py
     python extras/ppo_bounded.py --env-kwargs '{"wage": 0.2}'
 
+The policy chooses a `unit` action, from 0 to 1 in each dimension, which says where between the bounds to act.
 `grep BOUNDS: extras/ppo_bounded.py` lists what moving bounds add to plain PPO.
 """
 
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium.spaces import Box, Discrete, Space, flatdim
@@ -25,8 +26,9 @@ from mask_tools import BoundedArgs, ObsNorm, Policy, RewardScale, Run, SavedRun,
 
 @dataclass
 class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_bounded"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "ppo_bounded"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:Savings-v0"  # Gymnasium id, module:Id, module:Class or module:factory
@@ -53,16 +55,13 @@ class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkp
     norm_reward: bool = True  # divide rewards by the recent size of returns; the logs keep raw ones
 
 
-# The policy chooses a `unit` action from 0 to 1 in each dimension, which says where between the bounds to act.
-
-
 def rescale(unit: Tensor, bounds: Tensor) -> Tensor:
     """Actions (..., action_size) from unit actions and bounds (..., 2, action_size), in the bounds' float64."""
     low, high = bounds.unbind(-2)
     return low + unit * (high - low)  # BOUNDS: every unit action gives a legal one, so nothing is clipped
 
 
-def bound_features(bounds: Tensor) -> Tensor:
+def encode_bounds(bounds: Tensor) -> Tensor:
     """(..., 2 * action_size), on a log scale so that bounds of 1e6 do not swamp the observation."""
     # BOUNDS: the networks see them, since what a unit action means depends on them and the observation may not tell.
     return (bounds.sign() * bounds.abs().log1p()).float().flatten(-2)
@@ -77,7 +76,7 @@ def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
 class Network(nn.Module):
     """An MLP on an observation and `extra` more numbers. Images and Discrete observations are encoded first."""
 
-    def __init__(self, obs_space: Space, extra: int, outputs: int, std: float, args: Args) -> None:
+    def __init__(self, obs_space: Space, extra: int, outputs: int, args: Args, std: float) -> None:
         super().__init__()
         is_encoded = args.cnn != "none" or isinstance(obs_space, Discrete)
         size = args.hidden_sizes[0] if is_encoded else flatdim(obs_space)
@@ -96,15 +95,15 @@ class Agent(nn.Module):
         super().__init__()
         size = flatdim(action_space)
         self.normalise = ObsNorm(obs_space, args.norm_obs)
-        self.actor = Network(obs_space, 2 * size, 2 * size, 0.01, args)
-        self.critic = Network(obs_space, 2 * size, 1, 1.0, args)
+        self.actor = Network(obs_space, 2 * size, 2 * size, args, std=0.01)
+        self.critic = Network(obs_space, 2 * size, 1, args, std=1.0)
 
     def get_value(self, x: Tensor, bounds: Tensor) -> Tensor:
-        return self.critic(x, bound_features(bounds)).squeeze(-1)
+        return self.critic(x, encode_bounds(bounds)).squeeze(-1)
 
     def shapes(self, x: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
         """The Beta's alpha - 1 and beta - 1, each (batch, action_size). Positive, so no density is infinite."""
-        outputs = self.actor(x, bound_features(bounds))
+        outputs = self.actor(x, encode_bounds(bounds))
         return outputs.clamp(-10, 8).exp().chunk(2, -1)  # the clamp keeps the Beta from becoming a point
 
     def log_prob_and_entropy(self, x: Tensor, bounds: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +114,7 @@ class Agent(nn.Module):
         return (dist.log_prob(unit) * is_choice).sum(-1), (dist.entropy() * is_choice).sum(-1)
 
     @torch.no_grad()
-    def choose(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
+    def get_unit_action(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
         """Unit actions (batch, action_size). Training, evaluation and `load` all act through this."""
         a, b = self.shapes(self.normalise(obs), bounds)
         if greedy:
@@ -124,7 +123,7 @@ class Agent(nn.Module):
         return Beta(1 + a, 1 + b, validate_args=False).sample().clamp(1e-6, 1 - 1e-6)
 
     def act(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
-        return rescale(self.choose(obs, bounds, greedy), bounds)
+        return rescale(self.get_unit_action(obs, bounds, greedy), bounds)
 
 
 def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args: Args) -> Tensor:
@@ -137,25 +136,42 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
     return advantages
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], frac: float, args: Args) -> dict:
-    """Several epochs on one batch. The metrics are those of the last minibatch."""
+class Batch(NamedTuple):
+    """A flattened rollout. Each field is (batch_size, ...)."""
+
+    obs: Tensor  # normalised
+    bounds: Tensor
+    unit_actions: Tensor
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: float, args: Args) -> dict:
+    """Several epochs on one batch. As in CleanRL, the logged losses are those of the last minibatch."""
+    clipfracs = []
     for _ in range(args.update_epochs):
-        for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
-            obs, bounds, unit, logprob, value, advantage = (column[inds] for column in batch)
-            newlogprob, entropy = agent.log_prob_and_entropy(obs, bounds, unit)  # BOUNDS: those stored when sampling
-            logratio = newlogprob - logprob
+        for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
+            mb = Batch(*(field[mb_inds] for field in batch))
+            newlogprob, entropy = agent.log_prob_and_entropy(
+                mb.obs, mb.bounds, mb.unit_actions
+            )  # BOUNDS: those stored when sampling
+            logratio = newlogprob - mb.logprobs
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
-            returns = value + advantage
-            if args.norm_adv and len(inds) > 1:
-                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+            mb_advantages = mb.advantages
+            if args.norm_adv and len(mb_inds) > 1:
+                mb_advantages = (mb_advantages - mb_advantages.mean()) / (mb_advantages.std(correction=0) + 1e-8)
+            pg_loss1 = -mb_advantages * ratio
+            pg_loss2 = -mb_advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = torch.max(pg_loss1, pg_loss2).mean()
 
-            newvalue = agent.get_value(obs, bounds)
+            returns = mb.values + mb.advantages
+            newvalue = agent.get_value(mb.obs, mb.bounds)
             v_error = (newvalue - returns) ** 2
             if args.clip_vloss:
-                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
+                v_clipped = newvalue.clamp(mb.values - args.clip_coef, mb.values + args.clip_coef)
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
             loss = pg_loss - frac * args.ent_coef * entropy.mean() + args.vf_coef * v_loss
@@ -174,31 +190,31 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
     }
 
 
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `bounds` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.action_space, args).to(run.device)
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             rollout, chosen = [], []
             for _ in range(args.num_steps):
-                chosen.append(agent.choose(envs.obs, envs.bounds))
+                chosen.append(agent.get_unit_action(envs.obs, envs.bounds))
                 rollout.append(envs.step(rescale(chosen[-1], envs.bounds)))  # an env whose episode ends is reset
-            # obs, bounds, reward, next_obs, next_bounds, terminated, done: each is (num_steps, num_envs, ...)
+            # Its fields, such as obs, bounds, reward, next_obs, next_bounds and done, are (num_steps, num_envs, ...)
             steps = Step.stack(rollout)
             reward_scale.update(steps)
 
@@ -212,7 +228,7 @@ def train(args: Args) -> dict:
                 values = values.flatten()
                 logprobs, _ = agent.log_prob_and_entropy(obs, bounds, units)
 
-            metrics = update(agent, optimizer, [obs, bounds, units, logprobs, values, advantages], frac, args)
+            metrics = update(agent, optimizer, Batch(obs, bounds, units, logprobs, values, advantages), frac, args)
             metrics |= bound_metrics(steps.action, steps.bounds)
             agent.normalise.update(steps.obs)  # only now, so that sampling and the update saw the same inputs
 
@@ -230,7 +246,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

@@ -36,8 +36,9 @@ from mask_tools import (
 
 @dataclass
 class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_lstm_mask"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "lstm_size", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "ppo_lstm_mask"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "lstm_size", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:MazeLocal-v0"  # Gymnasium id, module:Id, module:Class or module:factory
@@ -72,14 +73,14 @@ class CategoricalMasked(Categorical):
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
-        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
 
     def sample(self) -> Tensor:  # type: ignore[override]
         gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
-        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -92,7 +93,7 @@ def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
 class Recurrent(nn.Module):
     """An MLP, an LSTM and a head. A `memory` holds the LSTM's h and c, (num_envs, 2, lstm_size)."""
 
-    def __init__(self, obs_space: Space, outputs: int, std: float, args: Args) -> None:
+    def __init__(self, obs_space: Space, outputs: int, args: Args, std: float) -> None:
         super().__init__()
         self.body = nn.Sequential(input_layer(obs_space, args.hidden_sizes[0], args.cnn), nn.Tanh())
         for width, next_width in pairwise(args.hidden_sizes):
@@ -117,15 +118,15 @@ class Recurrent(nn.Module):
 
 
 class Agent(nn.Module):
-    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks hold them in a row."""
+    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks are concatenated."""
 
     def __init__(self, obs_space: Space, nvec: list[int], args: Args) -> None:
         super().__init__()
         self.nvec = nvec
         self.lstm_size = args.lstm_size
         self.normalise = ObsNorm(obs_space, args.norm_obs)
-        self.actor = Recurrent(obs_space, sum(nvec), 0.01, args)
-        self.critic = Recurrent(obs_space, 1, 1.0, args)
+        self.actor = Recurrent(obs_space, sum(nvec), args, std=0.01)
+        self.critic = Recurrent(obs_space, 1, args, std=1.0)
         self.by_component = ByComponent(nvec)  # from (batch, sum(nvec)) to (batch, len(nvec), max(nvec))
 
     def no_memory(self, obs: Tensor) -> Tensor:
@@ -156,12 +157,13 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], memories: Tensor, frac: float, args: Args
 ) -> dict:
-    """Several epochs on one batch of (num_steps, num_envs, ...). The metrics are those of the last minibatch.
+    """Several epochs on one batch of (num_steps, num_envs, ...). The logged losses are those of the last minibatch.
 
     `memories` holds the actor's and the critic's, as the rollout began.
     """
     obs, wipe, valid, *columns = batch
     played = valid.any(0).nonzero().flatten()  # the envs that did more than a reset
+    clipfracs = []
     for _ in range(args.update_epochs):
         for inds in played[torch.randperm(len(played), device=played.device)].chunk(args.num_minibatches):
             # MEMORY: a minibatch is whole sequences. They are flattened only once the LSTMs have run over them.
@@ -170,16 +172,18 @@ def update(
             kept = valid[:, inds]
             logits, newvalue = logits[kept], newvalue[kept].squeeze(-1)
             mask, action, logprob, value, advantage = (column[:, inds][kept] for column in columns)
-            dist = agent.distribution(logits, mask)  # MASK: the one stored when sampling
+            dist = agent.distribution(logits, mask)  # MASK: the mask that was stored when sampling
             entropy = dist.entropy().sum(-1)
             logratio = dist.log_prob(action).sum(-1) - logprob
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
             returns = value + advantage
             if args.norm_adv and len(advantage) > 1:
                 advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+            pg_loss1 = -advantage * ratio
+            pg_loss2 = -advantage * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = torch.max(pg_loss1, pg_loss2).mean()
 
             v_error = (newvalue - returns) ** 2
             if args.clip_vloss:
@@ -187,7 +191,8 @@ def update(
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
+            # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
             mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
@@ -207,35 +212,35 @@ def update(
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
     }
 
 
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `mask` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.nvec, args).to(run.device)
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
         actor_memory = critic_memory = agent.no_memory(envs.obs)
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             memories = torch.stack([actor_memory, critic_memory])  # MEMORY: the update replays the rollout from these
             rollout = []
             for _ in range(args.num_steps):
-                action, actor_memory = agent.act(envs.obs, envs.mask, actor_memory)  # MASK: each env under its own
+                action, actor_memory = agent.act(envs.obs, envs.mask, actor_memory)  # MASK: each env under its own mask
                 step = envs.step(action)  # `valid` is False only where a batched env spends a step on its reset
                 actor_memory[step.done | ~step.valid] = 0  # MEMORY: a new episode starts with none
                 rollout.append(step)
-            # obs, mask, action, reward, next_obs, terminated, done, valid: each is (num_steps, num_envs, ...)
+            # Its fields, such as obs, mask, action, reward, next_obs and done, are (num_steps, num_envs, ...)
             steps = Step.stack(rollout)
             reward_scale.update(steps)
 
@@ -272,7 +277,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

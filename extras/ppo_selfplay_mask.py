@@ -13,7 +13,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium.spaces import Discrete, Space
@@ -38,8 +38,9 @@ from mask_tools import (
 
 @dataclass
 class Args(GameArgs):  # GameArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_selfplay_mask"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "cnn", "relu", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "ppo_selfplay_mask"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "cnn", "relu", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:CardsAEC-v0"  # PettingZoo AEC id, module:Id, module:Class or module:factory
@@ -78,14 +79,14 @@ class CategoricalMasked(Categorical):
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
-        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
 
     def sample(self) -> Tensor:  # type: ignore[override]
         gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
-        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -112,7 +113,7 @@ class Network(nn.Sequential):
         return x
 
 
-def network(obs_space: Space, outputs: int, std: float, args: Args) -> Network:
+def network(obs_space: Space, outputs: int, args: Args, std: float) -> Network:
     activation = nn.ReLU if args.relu else nn.Tanh
     # After an embedding, ReLUs can all die for some states, which then look alike for good.
     first_activation = nn.Tanh if isinstance(obs_space, Discrete) else activation
@@ -123,15 +124,16 @@ def network(obs_space: Space, outputs: int, std: float, args: Args) -> Network:
 
 
 class Agent(nn.Module):
-    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks hold them in a row."""
+    """`nvec` has the size of each component of an action: [n] for Discrete(n). Logits and masks are concatenated."""
 
     def __init__(self, obs_space: Space, nvec: list[int], num_players: int, args: Args) -> None:
         super().__init__()
         self.nvec = nvec
         self.normalise = ObsNorm(obs_space, args.norm_obs)
-        self.actor = network(obs_space, sum(nvec), 0.01, args)
-        self.critic = network(obs_space, 1, 1.0, args)
-        # TURNS: seats may have different goals that no observation shows. They count from 1, and 0 is "not told".
+        self.actor = network(obs_space, sum(nvec), args, std=0.01)
+        self.critic = network(obs_space, 1, args, std=1.0)
+        # TURNS: players may have different goals that no observation shows, so each seat has an embedding, at first
+        # zero. Seats count from 1. In half of the games `seat` is 0, so that the policy can also play without one.
         zeros = torch.zeros(num_players + 1, args.hidden_sizes[0])
         self.actor_seat = nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=0)
         self.critic_seat = deepcopy(self.actor_seat)
@@ -175,43 +177,61 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
     return advantages
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], frac: float, args: Args) -> dict:
-    """Several epochs on one batch. The metrics are those of the last minibatch."""
+class Batch(NamedTuple):
+    """The transitions of a rollout. Each field is (batch_size, ...)."""
+
+    obs: Tensor  # normalised
+    seats: Tensor
+    masks: Tensor
+    actions: Tensor
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+    reference_logits: Tensor
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: float, args: Args) -> dict:
+    """Several epochs on one batch. As in CleanRL, the logged losses are those of the last minibatch."""
+    clipfracs = []
     for _ in range(args.update_epochs):
-        for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
-            obs, seat, mask, action, logprob, value, advantage, reference_logits = (column[inds] for column in batch)
-            logits = agent.get_logits(obs, seat)
-            dist = agent.distribution(logits, mask)  # MASK: the one stored when sampling
+        for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
+            mb = Batch(*(field[mb_inds] for field in batch))
+            logits = agent.get_logits(mb.obs, mb.seats)
+            dist = agent.distribution(logits, mb.masks)  # MASK: the mask that was stored when sampling
             entropy = dist.entropy().sum(-1)
-            logratio = dist.log_prob(action).sum(-1) - logprob
+            logratio = dist.log_prob(mb.actions).sum(-1) - mb.logprobs
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
-            returns = value + advantage
-            if args.norm_adv and len(inds) > 1:
-                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+            mb_advantages = mb.advantages
+            if args.norm_adv and len(mb_inds) > 1:
+                mb_advantages = (mb_advantages - mb_advantages.mean()) / (mb_advantages.std(correction=0) + 1e-8)
+            pg_loss1 = -mb_advantages * ratio
+            pg_loss2 = -mb_advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = torch.max(pg_loss1, pg_loss2).mean()
 
-            newvalue = agent.get_value(obs, seat)
+            returns = mb.values + mb.advantages
+            newvalue = agent.get_value(mb.obs, mb.seats)
             v_error = (newvalue - returns) ** 2
             if args.clip_vloss:
-                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
+                v_clipped = newvalue.clamp(mb.values - args.clip_coef, mb.values + args.clip_coef)
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
+            # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
             mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
             loss = pg_loss - (ent_coef * entropy).mean() + args.vf_coef * v_loss
             # TURNS: players who chase each other's best response go round in circles. This damps that.
             if args.kl_coef > 0:
-                reference_kl = masked_kl(dist, agent.distribution(reference_logits, mask))
+                reference_kl = masked_kl(dist, agent.distribution(mb.reference_logits, mb.masks))
                 loss = loss + args.kl_coef * reference_kl
             # TURNS: positions behind a dropped move go untrained, and an opponent can steer there. The entropy's
             # gradient fades as a probability nears 0, but that of KL(uniform || policy) does not.
             if args.barrier_coef > 0:
-                uniform = agent.distribution(torch.zeros_like(logits), mask)
+                uniform = agent.distribution(torch.zeros_like(logits), mb.masks)
                 loss = loss + args.barrier_coef * masked_kl(uniform, dist)
 
             optimizer.zero_grad()
@@ -228,7 +248,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
         "losses/reference_kl": reference_kl if args.kl_coef > 0 else None,
     }
 
@@ -236,24 +256,24 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `mask` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.nvec, envs.num_players, args).to(run.device)
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
         reference = deepcopy(agent).eval()  # for --kl-coef
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale, reference=reference)  # all are saved
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale, reference=reference)  # checkpointed
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             first_step = envs.global_step
             rollout = []
             for _ in range(args.num_steps):
-                dist = agent.policy(envs.obs, envs.mask, envs.seat)  # MASK: each game under its own
+                dist = agent.policy(envs.obs, envs.mask, envs.seat)  # MASK: each game under its own mask
                 action = dist.sample()
                 # TURNS: a move may wait for its outcome until after the next update, so it takes its logprob along.
                 rollout.append(envs.step(action, dist.log_prob(action).sum(-1)))
@@ -261,7 +281,7 @@ def train(args: Args) -> dict:
             # to its own next turn, with all that it earned in between. `valid` marks where one has just ended.
             steps = Step.stack(rollout)
             reward_scale.update(steps)
-            moves = Step._make(field[steps.valid] for field in steps)  # those alone, flattened
+            moves = steps.select(steps.valid)  # those alone, flattened
 
             with torch.no_grad():
                 obs, seats = agent.normalise(moves.obs), moves.seat
@@ -274,7 +294,7 @@ def train(args: Args) -> dict:
                 reference_logits = reference.get_logits(reference.normalise(moves.obs), seats)
 
             if len(obs) > 0:  # in a very short rollout, every move may still be waiting
-                batch = [obs, seats, moves.mask, moves.action, moves.logprob, values, advantages, reference_logits]
+                batch = Batch(obs, seats, moves.mask, moves.action, moves.logprob, values, advantages, reference_logits)
                 metrics |= update(agent, optimizer, batch, frac, args)
                 returns = values + advantages
                 metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / returns.var(correction=0)
@@ -294,7 +314,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

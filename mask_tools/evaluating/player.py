@@ -50,7 +50,7 @@ class Player:
         return action
 
     def legal_in(self, envs: Envs) -> Tensor | Callable[[Tensor], Tensor]:
-        return envs.next_mask if isinstance(self.form, Conditional) else envs.mask
+        return envs.mask_after if isinstance(self.form, Conditional) else envs.mask
 
     def begin(self) -> None:
         """All envs have been reset."""

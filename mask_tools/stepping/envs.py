@@ -132,7 +132,7 @@ class Envs:
         """The low and high of a continuous action, (num_envs, 2, action_size) in float64."""
         return self.mask
 
-    def next_mask(self, prefix: Tensor) -> Tensor:
+    def mask_after(self, prefix: Tensor) -> Tensor:
         """Asks each env what may follow the k parts of an action in `prefix`, (num_envs, k): (num_envs, nvec[k])."""
         assert isinstance(self.form, Conditional), "only a script with ConditionalArgs has conditional masks"
         if prefix.shape[1] == 0:

@@ -38,6 +38,10 @@ class Step(NamedTuple):
     def next_bounds(self) -> Tensor:
         return self.next_mask
 
+    def select(self, index: Tensor) -> "Step":
+        """Every field indexed alike. `select(steps.valid)` gives the real transitions, flattened."""
+        return Step._make(field[index] for field in self)
+
     @staticmethod
     def stack(steps: Sequence["Step"]) -> "Step":
         if len({obs.shape for step in steps for obs in (step.obs, step.next_obs)}) > 1:  # Graphs, whose edges vary

@@ -116,7 +116,7 @@ def test_bounds_that_disagree_ask_which(script, tmp_path, monkeypatch):
 @pytest.mark.parametrize("blind", [False, True])
 def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(script, blind, tmp_path, monkeypatch):
     if blind:
-        monkeypatch.setattr(script.module, "bound_features", lambda bounds: torch.zeros(*bounds.shape[:-2], 4))
+        monkeypatch.setattr(script.module, "encode_bounds", lambda bounds: torch.zeros(*bounds.shape[:-2], 4))
     flags = (
         {"total_timesteps": 5000, "learning_starts": 500}
         if script is DDPG
@@ -128,11 +128,12 @@ def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(
 
 
 def test_ddpgs_target_action_is_valued_beside_the_next_states_bounds(tmp_path, monkeypatch):
-    samples, targets = spy(monkeypatch, ReplayBuffer, "sample"), spy(monkeypatch, ddpg_bounded, "td_target")
+    samples, values = spy(monkeypatch, ReplayBuffer, "sample"), spy(monkeypatch, ddpg_bounded.Agent, "q_value")
     DDPG.train(tmp_path, "Bounded", {"fixed": [[[-3, 2], [-2, 3]], [[-2, 4], [-1, 5]]]})
+    targets = [arguments for arguments, value in values if not value.requires_grad]
     assert len(targets) == len(samples) > 0
-    for (_, (_, _, features, next_features, *_)), (arguments, _) in zip(samples, targets):
-        assert arguments[3] is next_features and not next_features.equal(features)
+    for (_, (_, _, features, next_features, *_)), arguments in zip(samples, targets):
+        assert arguments[2] is next_features and not next_features.equal(features)
 
 
 def test_in_ppo_a_dimension_of_zero_width_adds_nothing_to_the_ratio_or_the_entropy():
@@ -140,7 +141,7 @@ def test_in_ppo_a_dimension_of_zero_width_adds_nothing_to_the_ratio_or_the_entro
     agent = module.Agent(spaces.Discrete(1), spaces.Box(-np.inf, np.inf, (2,), np.float64), module.Args())
     obs = torch.zeros(1).long()
     bounds = torch.tensor([[[3.0, 1.7e9], [3.0, 1.7e9 + 1]]], dtype=torch.float64)  # narrow, but a choice
-    unit = agent.choose(obs, bounds)
+    unit = agent.get_unit_action(obs, bounds)
     logprob, entropy = agent.log_prob_and_entropy(obs, bounds, unit)
     second = scipy.stats.beta(*(1 + shape[0, 1].item() for shape in agent.shapes(obs, bounds)))
     assert [logprob.item(), entropy.item()] == pytest.approx([second.logpdf(unit[0, 1]), second.entropy()], abs=1e-5)

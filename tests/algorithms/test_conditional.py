@@ -40,8 +40,8 @@ def test_joint_probabilities_cover_the_legal_actions_and_match_the_draws(tree, a
     def ask(prefixes):
         return [np.array(env.conditional_action_mask(prefix)) for prefix in prefixes]
 
-    next_mask = Answers(Actions(env.action_space), np.ones((8000, sum(tree["nvec"])), bool), ask)
-    drawn = Counter(map(tuple, agent.act(torch.zeros(8000).long(), next_mask).tolist()))
+    mask_after = Answers(Actions(env.action_space), np.ones((8000, sum(tree["nvec"])), bool), ask)
+    drawn = Counter(map(tuple, agent.act(torch.zeros(8000).long(), mask_after).tolist()))
     assert set(drawn) == set(tree["legal"])
     assert {action: drawn[action] / 8000 for action in probability} == pytest.approx(probability, abs=0.02)
 
@@ -65,8 +65,8 @@ def test_envs_may_answer_different_numbers_of_components():
         asked.append([None if prefix is None else prefix.tolist() for prefix in prefixes])
         return [np.array(answer, bool) for answer in next(answers)]
 
-    next_mask = Answers(Actions(env.action_space), np.ones((2, 6), bool), ask)
-    assert agent.act(torch.zeros(2).long(), next_mask).tolist() == [[1, 0, 1], [0, 1, 0]]
+    mask_after = Answers(Actions(env.action_space), np.ones((2, 6), bool), ask)
+    assert agent.act(torch.zeros(2).long(), mask_after).tolist() == [[1, 0, 1], [0, 1, 0]]
     assert asked == [[[], []], [None, [0]], [None, [0, 1]]]
 
 

@@ -32,8 +32,8 @@ def test_exploration_is_uniform_over_legal_actions():
 
 def agent_with_outputs(outputs, args):
     agent = dqn_mask.Agent(spaces.Discrete(1), [len(outputs) - args.dueling], 1, args)
-    torch.nn.init.zeros_(agent.q_network.rest[-1].weight)
-    agent.q_network.rest[-1].bias.data = torch.tensor(outputs).float()
+    torch.nn.init.zeros_(agent.q_network.layers[-1].weight)
+    agent.q_network.layers[-1].bias.data = torch.tensor(outputs).float()
     return agent
 
 
@@ -51,7 +51,7 @@ def agent_with_outputs(outputs, args):
 def test_targets_by_hand(online_q, double_q, mask, terminated, expected):
     args = dqn_mask.Args(gamma=0.9, double_q=double_q)
     agent, target = agent_with_outputs(online_q, args), agent_with_outputs([1, 100], args)
-    batch = [torch.tensor([x]) for x in (0, 0, [0], 2.0, list(map(bool, mask)), terminated, 0)]
+    batch = dqn_mask.Batch(*(torch.tensor([x]) for x in (0, 0, [0], 2.0, list(map(bool, mask)), terminated, 0)))
     metrics = dqn_mask.update(agent, target, torch.optim.SGD(agent.parameters(), 0), batch, args)
     assert metrics["losses/td_loss"].item() == pytest.approx((2 + expected - online_q[0]) ** 2)
 
@@ -64,7 +64,7 @@ def test_a_dueling_head_stays_finite_and_keeps_its_ranking_under_a_mask():
 
 def test_states_whose_embeddings_are_all_negative_can_still_be_told_apart():
     agent = dqn_mask.Agent(spaces.Discrete(2), [3], 1, dqn_mask.Args())
-    agent.q_network.first.weight.data.abs_().neg_()
+    agent.q_network.input_layer.weight.data.abs_().neg_()
     first, second = agent(torch.arange(2), torch.zeros(2).long())
     assert not first.allclose(second, atol=1e-4)
 

@@ -11,7 +11,7 @@ from extras import ppo_lstm_mask
 
 def test_no_memory_leaks_into_the_next_episode_or_another_env():
     torch.manual_seed(0)
-    net = ppo_lstm_mask.Recurrent(spaces.Box(0, 1, (3,)), 2, 1.0, ppo_lstm_mask.Args())
+    net = ppo_lstm_mask.Recurrent(spaces.Box(0, 1, (3,)), 2, ppo_lstm_mask.Args(), 1.0)
     obs, memory, never = torch.randn(7, 2, 3), torch.randn(2, 2, 64), torch.zeros(7, 2).bool()
     wipe = never.clone()
     wipe[2, 0] = True

@@ -38,7 +38,9 @@ def one_update(logits, mask, logprob, advantage, nvec=None, **flags):
         0.0 * states,
         torch.tensor(advantage),
     ]
-    return ppo_mask.update(agent, torch.optim.SGD(agent.parameters(), 0), batch, 1, args), agent.actor.weight.grad
+    return ppo_mask.update(
+        agent, torch.optim.SGD(agent.parameters(), 0), ppo_mask.Batch(*batch), 1, args
+    ), agent.actor.weight.grad
 
 
 def test_clipped_losses_by_hand():

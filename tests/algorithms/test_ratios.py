@@ -1,4 +1,4 @@
-"""At a learning rate of 0 the policy never changes, so each of PPO's ratios is 1 if the update masks as sampling did."""
+"""At a learning rate of 0 the policy never changes, so PPO's ratios are 1 if the update masks as sampling did."""
 
 import re
 from dataclasses import fields
@@ -32,7 +32,7 @@ def without_the_mask_in_the_update(source):
     """Only the update computes gradients. The script for bounds has no mask, so there it loses its bounds."""
     if "class CategoricalMasked" not in source:
         return source.replace(
-            "agent.log_prob_and_entropy(obs, bounds, unit)", "agent.log_prob_and_entropy(obs, 0 * bounds, unit)"
+            "agent.log_prob_and_entropy(mb.obs, mb.bounds", "agent.log_prob_and_entropy(mb.obs, 0 * mb.bounds"
         )
     removal = "        mask = torch.ones_like(mask) if torch.is_grad_enabled() else mask\n"
     return re.sub(r"(?m)^        self\.mask = mask\b", lambda line: removal + line[0], source)
