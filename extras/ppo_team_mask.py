@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium.spaces import Box
@@ -30,8 +30,9 @@ from mask_tools import ByComponent, ObsNorm, Policy, RewardScale, Run, SavedRun,
 
 @dataclass
 class Args(TeamArgs):  # TeamArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_team_mask"  # marks the checkpoints
-    network_flags = ("hidden_sizes", "sight", "unit_ids", "norm_obs", "norm_reward")  # a checkpoint's values count
+    algorithm = "ppo_team_mask"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
+    network_flags = ("hidden_sizes", "sight", "unit_ids", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:Crates-v0"  # Gymnasium id, module:Id, module:Class or module:factory
@@ -68,14 +69,14 @@ class CategoricalMasked(Categorical):
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
-        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
 
     def sample(self) -> Tensor:  # type: ignore[override]
         gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
-        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -85,7 +86,7 @@ def layer_init(layer: nn.Linear, std: float = 2**0.5) -> nn.Linear:
     return layer
 
 
-def network(inputs: int, outputs: int, std: float, args: Args) -> nn.Sequential:
+def network(inputs: int, outputs: int, args: Args, std: float) -> nn.Sequential:
     net = nn.Sequential()
     for width, next_width in pairwise([inputs, *args.hidden_sizes]):
         net.extend([layer_init(nn.Linear(width, next_width)), nn.ReLU()])
@@ -93,7 +94,7 @@ def network(inputs: int, outputs: int, std: float, args: Args) -> nn.Sequential:
 
 
 class Agent(nn.Module):
-    """`nvec` has the size of each component of one unit's action. Its logits and its mask hold them in a row.
+    """`nvec` has the size of each component of one unit's action. Logits and masks are concatenated.
 
     An observation is flat. `obs_space.split` parts it into "units", which are (num_units, features) or a board of
     (height, width, features), and the critic's "state", which is a single 0 if the env has none.
@@ -116,8 +117,8 @@ class Agent(nn.Module):
         else:
             view_size = features + self.grid[0] if args.unit_ids else features
             self.critic_grid = self.grid
-        self.actor = network(view_size, sum(nvec), 0.01, args)
-        self.critic = network(math.prod(self.critic_grid) * features + state_size, 1, 1.0, args)
+        self.actor = network(view_size, sum(nvec), args, std=0.01)
+        self.critic = network(math.prod(self.critic_grid) * features + state_size, 1, args, std=1.0)
         self.by_component = ByComponent(nvec)  # from (batch, sum(nvec)) to (batch, len(nvec), max(nvec))
 
     def update_statistics(self, obs: Tensor) -> None:
@@ -182,44 +183,59 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
     return advantages
 
 
+class ActorBatch(NamedTuple):
+    """TEAM: an entry for each decision of a unit, with the advantage of its team's step."""
+
+    obs: Tensor  # from `actor_input`
+    masks: Tensor
+    actions: Tensor
+    logprobs: Tensor
+    advantages: Tensor
+
+
+class CriticBatch(NamedTuple):
+    """TEAM: an entry for each step of a team."""
+
+    obs: Tensor  # from `critic_input`
+    values: Tensor
+    returns: Tensor
+
+
 def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    decisions: list[Tensor],
-    steps: list[Tensor],
-    frac: float,
-    args: Args,
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: ActorBatch, team: CriticBatch, frac: float, args: Args
 ) -> dict:
-    """Several epochs on the units' decisions, for the actor, and on the team's steps, for the critic.
-
-    The metrics are those of the last minibatch.
-    """
-    num_minibatches = min(args.num_minibatches, len(decisions[0]), len(steps[0]))  # none may be empty
+    """Several epochs on one rollout. As in CleanRL, the logged losses are those of the last minibatch."""
+    clipfracs = []
+    num_minibatches = min(args.num_minibatches, len(batch.obs), len(team.obs))  # none may be empty
     for _ in range(args.update_epochs):
-        actor_inds = torch.randperm(len(decisions[0]), device=steps[0].device).tensor_split(num_minibatches)
-        critic_inds = torch.randperm(len(steps[0]), device=steps[0].device).tensor_split(num_minibatches)
-        for inds, step_inds in zip(actor_inds, critic_inds):
-            view, mask, action, logprob, advantage = (column[inds] for column in decisions)
-            whole, value, returns = (column[step_inds] for column in steps)
-            dist = agent.distribution(agent.actor(view), mask)  # MASK: the one stored when sampling
-            entropy = dist.entropy().sum(-1)
+        actor_inds = torch.randperm(len(batch.obs), device=batch.obs.device).tensor_split(num_minibatches)
+        critic_inds = torch.randperm(len(team.obs), device=batch.obs.device).tensor_split(num_minibatches)
+        for mb_inds, mb_steps in zip(actor_inds, critic_inds):
+            mb = ActorBatch(*(field[mb_inds] for field in batch))
+            mb_team = CriticBatch(*(field[mb_steps] for field in team))
+            dist = agent.distribution(agent.actor(mb.obs), mb.masks)  # MASK: the mask that was stored when sampling
+            entropy = dist.entropy().sum(-1)  # over the components, like the log-probability
             # TEAM: a ratio for each unit. Their product would stray further with each unit, and be clipped too often.
-            logratio = dist.log_prob(action).sum(-1) - logprob
+            logratio = dist.log_prob(mb.actions).sum(-1) - mb.logprobs
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
-            if args.norm_adv and len(inds) > 1:
-                advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
+            mb_advantages = mb.advantages
+            if args.norm_adv and len(mb_inds) > 1:
+                mb_advantages = (mb_advantages - mb_advantages.mean()) / (mb_advantages.std(correction=0) + 1e-8)
+            pg_loss1 = -mb_advantages * ratio
+            pg_loss2 = -mb_advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            pg_loss = torch.max(pg_loss1, pg_loss2).mean()
 
-            newvalue = agent.get_value(whole)
-            v_error = (newvalue - returns) ** 2
+            newvalue = agent.get_value(mb_team.obs)
+            v_error = (newvalue - mb_team.returns) ** 2
             if args.clip_vloss:
-                v_clipped = newvalue.clamp(value - args.clip_coef, value + args.clip_coef)
-                v_error = torch.max(v_error, (v_clipped - returns) ** 2)
+                v_clipped = newvalue.clamp(mb_team.values - args.clip_coef, mb_team.values + args.clip_coef)
+                v_error = torch.max(v_error, (v_clipped - mb_team.returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
+            # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
             mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
@@ -239,24 +255,25 @@ def update(
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
     }
 
 
 def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
-    with Run(args, ablation=args.masking != "on") as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+    ablation = args.masking != "on"  # which lets illegal actions reach the env
+    with Run(args, ablation) as run:  # the folder, envs, seeds and logs; it saves however it ends
+        args = run.args  # with a checkpoint's network_flags
+        envs = run.envs  # holds the current `obs` and `mask` as tensors; `step` moves on and returns the transition
         agent = Agent(envs.obs_space, envs.nvec, args).to(run.device)
         agent.update_statistics(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             rollout: list[Step] = []
@@ -267,34 +284,32 @@ def train(args: Args) -> dict:
                     mask = mask | mask.any(-1, keepdim=True)  # all actions, for the units that decide
                 action = agent.act(envs.obs, mask)  # MASK: each unit under its own
                 rollout.append(envs.step(action))  # an env whose episode ends is reset
-            # obs, mask, action, reward, next_obs, terminated, done: each is (num_steps, num_envs, ...)
+            # Its fields, such as obs, mask, action, reward, next_obs and done, are (num_steps, num_envs, ...)
             steps = Step.stack(rollout)
             reward_scale.update(steps)
 
             with torch.no_grad():  # scoring the rollout in one pass is quicker than step by step
                 obs, next_obs = steps.obs.flatten(0, 1), steps.next_obs.flatten(0, 1)
-                wholes = agent.critic_input(obs)
-                values = agent.get_value(wholes).view_as(steps.reward)
+                critic_obs = agent.critic_input(obs)
+                values = agent.get_value(critic_obs).view_as(steps.reward)
                 next_values = agent.get_value(agent.critic_input(next_obs)).view_as(steps.reward)
-                advantages = gae(steps, reward_scale(steps.reward), values, next_values, args)
-                values, advantages = values.flatten(), advantages.flatten()
-                returns = values + advantages
+                advantages = gae(steps, reward_scale(steps.reward), values, next_values, args).flatten()
+                team = CriticBatch(critic_obs, values.flatten(), values.flatten() + advantages)
 
-                # TEAM: each unit that decided is a sample of its own, with the advantage of its team's step.
                 masks, actions = steps.mask.flatten(0, 1), steps.action.flatten(0, 1)
-                step, unit = masks.any(-1).nonzero(as_tuple=True)
-                views, masks, actions = agent.actor_input(obs, step, unit), masks[step, unit], actions[step, unit]
-                logits = agent.actor(views)
-                metrics = mask_metrics(logits, masks, agent.nvec, actions)
-                if args.masking != "on":
-                    masks = torch.ones_like(masks)
-                logprobs = agent.distribution(logits, masks).log_prob(actions).sum(-1)
+                step, unit = masks.any(-1).nonzero(as_tuple=True)  # TEAM: of each decision
+                b_obs, b_masks, b_actions = agent.actor_input(obs, step, unit), masks[step, unit], actions[step, unit]
+                logits = agent.actor(b_obs)
+                metrics = mask_metrics(logits, b_masks, agent.nvec, b_actions)
+                if ablation:  # MASK: the loss goes without
+                    b_masks = torch.ones_like(b_masks)
+                b_logprobs = agent.distribution(logits, b_masks).log_prob(b_actions).sum(-1)
+                batch = ActorBatch(b_obs, b_masks, b_actions, b_logprobs, advantages[step])
 
-            decisions = [views, masks, actions, logprobs, advantages[step]]
-            metrics |= update(agent, optimizer, decisions, [wholes, values, returns], frac, args)
+            metrics |= update(agent, optimizer, batch, team, frac, args)
             agent.update_statistics(obs)  # only now, so that sampling and the update saw the same inputs
 
-            metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / returns.var(correction=0)
+            metrics["losses/explained_variance"] = 1 - advantages.var(correction=0) / team.returns.var(correction=0)
             metrics["charts/learning_rate"] = optimizer.param_groups[0]["lr"]
             run.log(metrics)  # also evaluates and saves, when either is due
         return run.finish()  # MASK: the evaluation goes through `agent.act`, so it is masked too
@@ -307,7 +322,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 

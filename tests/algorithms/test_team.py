@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from envs.crates import OPTIMAL_RETURN, ROUNDS, CratesEnv
 from extras import ppo_team_mask
-from extras.ppo_team_mask import Agent, Args, update
+from extras.ppo_team_mask import ActorBatch, Agent, Args, CriticBatch, update
 from mask_tools import InputError
 from mask_tools.reading.teams import TeamObservations
 
@@ -35,10 +35,10 @@ def test_the_loss_by_hand():
         agent.actor[-1].bias[0] = math.log(3)  # the chances become 3/4, 1/5 and 1/2: ratios of 1.5, 0.6 and 1
     masks = torch.tensor([[1, 1, 0], [1, 1, 1], [0, 1, 1]]).bool()
     logprobs = torch.tensor([1 / 2, 1 / 3, 1 / 2]).log()
-    decisions = [torch.ones(3, 1), masks, torch.tensor([[0], [2], [1]]), logprobs, torch.tensor([3.0, 3.0, 2.0])]
-    steps = [torch.ones(2, 3), torch.zeros(2), torch.tensor([3.0, 2.0])]
+    batch = ActorBatch(torch.ones(3, 1), masks, torch.tensor([[0], [2], [1]]), logprobs, torch.tensor([3.0, 3.0, 2.0]))
+    team = CriticBatch(torch.ones(2, 3), torch.zeros(2), torch.tensor([3.0, 2.0]))
 
-    metrics = update(agent, torch.optim.SGD(agent.parameters(), lr=0), decisions, steps, 1.0, agent.args)
+    metrics = update(agent, torch.optim.SGD(agent.parameters(), lr=0), batch, team, 1.0, agent.args)
     assert metrics["losses/policy_loss"].item() == pytest.approx(-(3 * 1.2 + 3 * 0.6 + 2 * 1) / 3)
     assert metrics["losses/value_loss"].item() == pytest.approx(0.5 * (3**2 + 2**2) / 2)
     entropies = [-sum(p * math.log(p) for p in chances) for chances in ([0.75, 0.25], [0.6, 0.2, 0.2], [0.5, 0.5])]
@@ -148,7 +148,7 @@ def test_only_masking_off_sends_illegal_actions_and_only_masking_on_masks_the_lo
     calls = spy(monkeypatch, ppo_team_mask, "update")
     TEAM.train(tmp_path, masking=masking)
     assert (sum(scalars(tmp_path)["masks/illegal_actions"]) > 0) == (masking == "off")
-    assert all(decisions[1].all() == (masking != "on") for (_, _, decisions, *_), _ in calls)
+    assert all(batch.masks.all() == (masking != "on") for (_, _, batch, *_), _ in calls)
 
 
 def test_the_optimum_of_crates_is_what_a_search_of_all_deals_finds():
