@@ -5,6 +5,7 @@ A script takes its flags from `RunArgs` or a subclass, opens a `Run`, and steps 
 """
 
 from mask_tools.adapters.agent_dicts import AgentDicts
+from mask_tools.adapters.batch_joint_actions import BatchJointActions
 from mask_tools.adapters.batch_mask_in_info import BatchMaskInInfo
 from mask_tools.adapters.bounds_in_info import BoundsInInfo
 from mask_tools.adapters.budget import Budget
@@ -37,6 +38,7 @@ from mask_tools.stepping.transitions import Step
 
 __all__ = [
     "AgentDicts",
+    "BatchJointActions",
     "BatchMaskInInfo",
     "BoundedArgs",
     "BoundsInInfo",

@@ -104,9 +104,11 @@ class Actions:
         return flat
 
     def refusal(self, values: np.ndarray) -> InputError:
-        found = f"{values.size} values {np.array2string(values, threshold=12)}" if values.ndim else values
+        found = f"{values.size} values {np.array2string(values.ravel(), threshold=12)}" if values.ndim else values
         could_be_a_list = self.discrete and values.ndim == 1 and values.dtype.kind == "i"
         hint = ". If the env lists its legal action numbers, add --mask-indices" if could_be_a_list else ""
+        if len(self.nvec) > 1 and list(values.shape[-len(self.nvec) :]) == self.nvec:
+            hint = ". For a table of combinations, add --env-wrapper mask_tools:JointActions, or BatchJointActions"
         return InputError(f"expected a mask of {self.size} zeros and ones, 1 for legal, found {found}{hint}")
 
     def mask_from_indices(self, raw: Any) -> np.ndarray:

@@ -184,7 +184,7 @@ class Envs:
 
     def padded(self, reports: list[Report]) -> list[Report]:
         """A Graph's observation grows with its edges. Zeros make all as long as the longest, if that fits in memory."""
-        longest = max((part.obs for report in reports for part in (report, *report.endings)), key=len)
+        longest = max([part.obs for part in reports] + [end.obs for part in reports for end in part.endings], key=len)
         if len(longest) > self.longest_obs:
             self.longest_obs = len(longest)
             check_sizes(self.args, self.form, self.num_envs, longest, reports[0].legal)

@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 from scripts import DQN, PPO_FULL, PPO_MASK, SELFPLAY, each, episodes, spy
 
-from mask_tools.errors import InputError
+from mask_tools import BatchJointActions, InputError
 from mask_tools.reading.arrays import part_of
 
 BATCHED = [PPO_MASK, DQN, SELFPLAY]
@@ -209,6 +209,40 @@ class LikeEnvpool(Shuffled):
 def test_envpool_is_known_to_reset_in_the_next_step(script, tmp_path):
     train(script, tmp_path, "LikeEnvpool")
     assert {(row["return"], row["length"]) for row in episodes(tmp_path)} == {("1.0", length) for length in "234"}
+
+
+class Cells(gym.Env):
+    """One cell of a 2 x 3 board is free, and pays. Rows and columns count from 1, in a Box of integers."""
+
+    observation_space = spaces.Dict(noise=spaces.Box(0, 1, (1,)), action_mask=spaces.MultiBinary((2, 3)))
+    action_space = spaces.Box(1, np.array([2, 3]), dtype=np.int32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.free = (np.arange(6) == self.np_random.integers(6)).reshape(2, 3)
+        return {"noise": np.zeros(1, np.float32), "action_mask": self.free.astype(np.int8)}, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = float(self.free[tuple(action - 1)])
+        return self.reset()[0], reward, True, False, {}
+
+
+def cells(num_envs):
+    return gym.vector.SyncVectorEnv([Cells] * num_envs)
+
+
+@each(BATCHED)
+def test_a_table_over_a_box_of_integers_trains_with_the_adapter_that_the_refusal_names(script, tmp_path):
+    with pytest.raises(InputError, match=r"table of combinations.*BatchJointActions"):
+        train(script, tmp_path, "cells")
+    train(script, tmp_path, "cells", env_wrapper=("mask_tools:BatchJointActions",))
+    assert {row["return"] for row in episodes(tmp_path)} == {"1.0"}
+
+
+def test_a_transposed_table_is_refused():
+    with pytest.raises(ValueError, match=r"must have the shape \[2, 3\], not \(3, 2\)"):
+        BatchJointActions(cells(1)).convert(np.ones((1, 3, 2)))
 
 
 def test_the_real_envpool_trains(tmp_path):
