@@ -26,8 +26,8 @@ from mask_tools import InputError, ItemArgs, ItemSpace, ObsNorm, Policy, RewardS
 
 @dataclass
 class Args(ItemArgs):  # ItemArgs has the flags for the env, wandb, checkpoints and evaluation
-    algorithm = "ppo_per_action"  # marks the checkpoints
-    # Of these flags, a checkpoint's values count.
+    algorithm = "ppo_per_action"  # names this script in its checkpoints
+    # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
     network_flags = ("rows", "hidden_sizes", "attention", "hide_masked", "norm_obs", "norm_reward")
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
@@ -63,14 +63,14 @@ class CategoricalMasked(Categorical):
     def __init__(self, logits: Tensor, mask: Tensor) -> None:
         self.mask = mask
         logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
-        super().__init__(logits=logits, validate_args=False)  # the envs have refused an empty mask
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
 
     def sample(self) -> Tensor:  # type: ignore[override]
         gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
-        return (self.logits + gumbel).argmax(-1)  # an exact draw, and quicker than torch's own
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
 
     def entropy(self) -> Tensor:
-        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: 0 * -inf would be NaN
+        logprobs = torch.where(self.mask, self.logits, 0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
         return -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -239,18 +239,20 @@ def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args:
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], frac: float, args: Args) -> dict:
-    """Several epochs on one batch. The metrics are those of the last minibatch."""
+    """Several epochs on one batch. As in CleanRL, the logged losses are those of the last minibatch."""
+    clipfracs = []
     for _ in range(args.update_epochs):
-        for inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
-            obs, mask, action, logprob, value, advantage = (column[inds] for column in batch)
+        for mb_inds in torch.randperm(len(batch[0]), device=batch[0].device).chunk(args.num_minibatches):
+            obs, mask, action, logprob, value, advantage = (field[mb_inds] for field in batch)
             logits = agent.in_pieces(agent.get_logits, obs, mask)
-            dist = agent.distribution(logits, mask)  # MASK: the one stored when sampling
+            dist = agent.distribution(logits, mask)  # MASK: the mask that was stored when sampling
             entropy = dist.entropy().sum(-1)
             logratio = dist.log_prob(action).sum(-1) - logprob
             ratio = logratio.exp()
+            clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())
 
             returns = value + advantage
-            if args.norm_adv and len(inds) > 1:
+            if args.norm_adv and len(mb_inds) > 1:
                 advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
             clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
             pg_loss = -torch.min(advantage * ratio, advantage * clipped).mean()
@@ -262,7 +264,8 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: one mask allows ten times the entropy of another. As a share of the maximum, one weight suits all.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
+            # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
             mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
@@ -282,7 +285,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], 
         "losses/entropy": entropy.mean(),
         "losses/old_approx_kl": -logratio.mean(),
         "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "losses/clipfrac": torch.stack(clipfracs).mean(),
     }
 
 
@@ -290,25 +293,23 @@ def train(args: Args) -> dict:
     """Trains, evaluates, and returns what result.json holds."""
     # MASK: the critic sees the mask too, so the value of a state that a time limit cuts off needs that state's.
     with Run(args, needs_next_mask=True) as run:  # the folder, envs, seeds and logs; it saves however it ends
-        args, envs = run.args, run.envs
+        args, envs = run.args, run.envs  # with a checkpoint's network_flags; with the current `obs` and `mask`
         agent = Agent(cast(ItemSpace, envs.obs_space), args).to(run.device)
         agent.update_statistics(envs.obs, envs.mask)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
-        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # these are saved and resumed
+        run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
 
         while run.should_train():
-            frac = 1.0
+            frac = 1.0 - envs.global_step / args.total_timesteps if args.anneal_lr else 1.0
             if args.anneal_lr:
-                frac = 1.0 - envs.global_step / args.total_timesteps
                 optimizer.param_groups[0]["lr"] = frac * args.learning_rate
 
             rollout = []
             for _ in range(args.num_steps):
                 action = agent.act(envs.obs, envs.mask)  # MASK: each env under its own
                 rollout.append(envs.step(action))  # an env whose episode ends is reset
-            # obs, mask, action, reward, next_obs, terminated, done, valid: each is (num_steps, num_envs, ...)
-            steps = Step.stack(rollout)
+            steps = Step.stack(rollout)  # fields such as obs, mask, action and reward: (num_steps, num_envs, ...)
             reward_scale.update(steps)
 
             with torch.no_grad():
@@ -316,7 +317,7 @@ def train(args: Args) -> dict:
                 next_values = torch.stack([agent.in_pieces(agent.get_value, s.next_obs, s.next_mask) for s in rollout])
                 advantages = gae(steps, reward_scale(steps.reward), values, next_values, args)
 
-                # This flattens the batch. `valid` is False only where a batched env spends a step on its reset.
+                # `valid` is False only on a step that a vector env spends on its reset. Indexing flattens.
                 columns = (steps.obs, steps.mask, steps.action, values, advantages)
                 obs, masks, actions, values, advantages = (column[steps.valid] for column in columns)
                 logits = agent.in_pieces(agent.get_logits, obs, masks)
@@ -340,7 +341,7 @@ def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:
-    """A trained agent, what turns the env's observations into arrays for it, and the flags that it was trained with."""
+    """Returns the trained agent, a function from the env's observation to its input array, and its training flags."""
     policy = load(run_dir, env, best)
     return policy.agent, policy.observations, policy.args
 
