@@ -67,7 +67,9 @@ def coverage(draw: Draw, seeds: int, tasks: int, repeats: int, seed: int = 0) ->
     return {name: float(np.mean(hit)) for name, hit in hits.items()}
 
 
-def main(seeds: tuple[int, ...] = (3, 5, 10), tasks: tuple[int, ...] = (2, 4), repeats: int = 1000, seed: int = 1) -> None:
+def main(
+    seeds: tuple[int, ...] = (3, 5, 10), tasks: tuple[int, ...] = (2, 4), repeats: int = 1000, seed: int = 1
+) -> None:
     for shape, draw in SHAPES.items():
         for seed_count in seeds:
             for task_count in tasks:
