@@ -152,7 +152,7 @@ def hit(script: str, folder: Path, fault: Fault, rng: random.Random, *flags: str
     """Starts the script and brings the fault about. Returns the seconds from then until no process is left."""
     (folder / "due").unlink(missing_ok=True)
     (folder / "plan").write_text(json.dumps([fault.env, rng.randrange(1, STEPS_PER_FAULT // NUM_ENVS)]))
-    draft = folder / "run/checkpoint.tmp"
+    draft = folder / "run/.checkpoint.draft.pt"  # as mask_tools.files.replacing names it
     process = start(script, folder, *flags)
     wait_for(lambda: not (folder / "plan").exists(), process)  # the first env is built
     if fault.when != "starting":
