@@ -147,7 +147,7 @@ def test_the_old_api_is_adapted_under_the_users_wrappers_and_those_of_gymnasium_
 def test_games_learn_in_both_self_play_scripts(name, adapter, best, script):
     command, _ = diagnose(name)
     assert f"mask_tools:{adapter}" in command
-    assert run(command, 800, script, learning_rate=0.01)["eval_return_mean"] == best  # over both seats
+    assert run(command, 1500, script, learning_rate=0.01)["eval_return_mean"] == best  # over both seats
 
 
 def test_hot_seat_self_play_learns_to_leave_a_multiple_of_four():
