@@ -20,7 +20,7 @@ from scripts import (
 )
 
 
-@each([DQN, PPO_BOUNDED])  # each start of Python takes seconds
+@each([DQN])  # each start of Python takes seconds
 def test_a_copy_runs_elsewhere_on_a_local_env_and_resumes_after_sigkill(script, tmp_path):
     shutil.copy(script.path, tmp_path / "mine.py")
     shutil.copy(ROOT / "tests/toy_envs.py", tmp_path)

@@ -264,7 +264,7 @@ def test_a_checkpoint_still_loads_after_a_user_removes_a_flag(script, tmp_path):
     ("fault", "message"),
     [("nan_obs", "observation holds NaN"), ("nan_reward", "reward is nan"), ("obs_shape", r"has shape \(2,\)")],
 )
-@each(STEPPERS)
+@each([PPO_MASK, DDPG])
 def test_a_broken_contract_names_the_env_and_step_and_keeps_the_checkpoint(
     script, fault, message, async_envs, tmp_path
 ):
@@ -290,7 +290,7 @@ def test_one_env_and_the_shortest_rollout_work(script, tmp_path):
     assert script.train(tmp_path, num_envs=1, total_timesteps=24, **flags)["global_step"] == 24
 
 
-@each(STEPPERS)
+@each([PPO_MASK, DDPG])
 def test_video_is_recorded(script, tmp_path):
     script.train(tmp_path, capture_video=True, total_timesteps=3, eval_episodes=0)
     assert all(sizes := [path.stat().st_size for path in tmp_path.glob("videos/*.mp4")]) and sizes

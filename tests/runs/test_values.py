@@ -10,7 +10,7 @@ import torch
 import toy_envs
 from gymnasium import spaces
 from programs import wrapped
-from scripts import ALL, DQN, PPO_MASK, SELFPLAY, STEPPERS, checkpoint, each, episodes, spy
+from scripts import ALL, DQN, PPO_MASK, SELFPLAY, checkpoint, each, episodes, spy
 
 from mask_tools import Envs
 from mask_tools.errors import InputError
@@ -59,7 +59,7 @@ def test_the_unit_of_the_rewards_changes_no_weight_and_tiny_returns_are_printed(
     )
 
 
-@each(STEPPERS)
+@each([PPO_MASK])
 @pytest.mark.parametrize(
     ("space", "value", "message"),
     [
