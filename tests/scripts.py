@@ -87,7 +87,7 @@ PER_ACTION = Script("extras.ppo_per_action", "item_envs:Padded", PPO)
 ALL = [PPO_MASK, PPO_FULL, DQN, DDPG, SELFPLAY, LSTM, PPO_BOUNDED]  # that take an observation of any shape
 EVERY_SCRIPT = [*ALL, TEAM, PER_ACTION]
 MASKED_PPO = [PPO_MASK, PPO_FULL, SELFPLAY, LSTM]
-# Plumbing stands once, so its tests take a script for each way of stepping: flat masks, conditional ones, a replay buffer, bounds.
+# Plumbing stands once, so its tests take one script each for flat masks, conditional ones, replay and bounds.
 STEPPERS = [PPO_MASK, PPO_FULL, DQN, DDPG]
 
 
