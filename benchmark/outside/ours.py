@@ -48,10 +48,10 @@ class Clock:
 
 def load_batched(script: Any, run_dir: str | Path, env: Any = None, greedy: bool = True) -> Policy:
     """A run's policy for a batch of Dict observations, which is far quicker than `load`'s for one at a time."""
-    agent, convert, _ = script.load_agent(run_dir, env)
+    agent, reader, _ = script.load_agent(run_dir, env)
 
     def policy(obs: Obs) -> np.ndarray:
-        inputs = np.stack([convert(dict(zip(obs, entries))) for entries in zip(*obs.values())])
+        inputs = reader.convert(obs, np.ones(len(obs["action_mask"]), bool))
         return agent.act(torch.as_tensor(inputs), torch.as_tensor(obs["action_mask"]).bool(), greedy).numpy().ravel()
 
     return policy
