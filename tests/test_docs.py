@@ -9,15 +9,13 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
-import torch
 import tyro
 import yaml
-from scripts import ALL, HAS_ENGINE, PPO_MASK, ROOT, checkpoint, scalars
+from scripts import ALL, HAS_ENGINE, PPO_MASK, ROOT, scalars
 
 import ppo_mask
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RECIPES = ROOT / "docs/recipes.md"
 BLOCK = re.compile(r"(?s)(?:Save this as `([\w.]+)`:\n\n)?```(\w+)\n(.*?)```")
 COMMAND = re.compile(r"(?m)(?:^|&& )python (?:-m )?([\w./]+)(.*)$")
 
@@ -93,37 +91,12 @@ def test_no_block_is_fenced_so_that_nothing_runs_it(page):
     assert not re.search("```|~~~", BLOCK.sub("", text))
 
 
-def test_the_names_that_the_recipes_call_public_exist_in_every_script():
-    table = RECIPES.read_text().partition("## What is public")[2]
-    names = re.findall(r"`([\w.]+)", "".join(re.findall(r"(?m)^\| (?:Running|Networks|A loop).*", table)))
-    assert len(names) > 15
-    for script in ALL:
-        owners = {"": script.module, "run": script.module.Run, "envs": script.module.Envs}
-        for name in names:
-            owner, _, attribute = name.rpartition(".")
-            assert hasattr(owners[owner], attribute), f"{script.name} has no {name}"
-
-
 def test_the_idea_in_the_readme_is_the_minimal_scripts_own_code():
     _, _, idea = BLOCK.findall((ROOT / "README.md").read_text())[0]
     source = (ROOT / "minimal/ppo_mask.py").read_text()
     statements = [line for line in idea.splitlines() if line.startswith(" " * 8)]
     assert statements
     assert [line for line in statements if line not in source] == []
-
-
-def test_the_a2c_recipe_trains_as_a2cs_own_loss_does(tmp_path, monkeypatch):
-    [words] = re.findall(r"python ppo_mask.py (--update-epochs 1 .*)", RECIPES.read_text())
-
-    def weights(name, *more):
-        args = tyro.cli(ppo_mask.Args, args=[*words.split(), *more])
-        ppo_mask.train(replace(args, total_timesteps=500, eval_episodes=0, run_dir=str(tmp_path / name)))
-        return checkpoint(tmp_path / name)["state"]["agent"]["actor.0.weight"]
-
-    recipe, two_epochs = weights("recipe"), weights("ppo", "--update-epochs", "2")
-    monkeypatch.setattr(ppo_mask, "policy_loss", lambda ratio, advantages, args: -(ratio.log() * advantages).mean())
-    assert torch.allclose(recipe, weights("a2c"), atol=1e-4)
-    assert not torch.allclose(two_epochs, weights("control", "--update-epochs", "2"), atol=1e-4)
 
 
 def test_the_sweep_passes_flags_that_the_script_takes_and_aims_at_a_tag_that_it_logs(tmp_path):

@@ -91,7 +91,7 @@ def test_no_norm_obs_leaves_the_observations_as_they_are_also_after_a_resume(scr
 @pytest.mark.parametrize(("scaled", "low", "high"), [(True, 0, 0.01), (False, 0.5, 1)])
 def test_a_few_steps_of_adam_do_not_saturate_the_layer_after_the_convolutions(scaled, low, high):
     torch.manual_seed(0)
-    net = ppo_mask.network(spaces.Box(0, 1, (1, 12, 12)), 1, 1.0, ppo_mask.Args(cnn="chw"))
+    net = ppo_mask.network(spaces.Box(0, 1, (1, 12, 12)), 1, ppo_mask.Args(cnn="chw"), std=1.0)
     if not scaled:
         net[0][-2].scale.fill_(1)
     optimizer = torch.optim.Adam(net.parameters(), 2e-3)

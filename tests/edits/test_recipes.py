@@ -1,13 +1,17 @@
 """The edits in docs/recipes.md do what the page says, and an edited network's runs are told from the script's own."""
 
+import re
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 import toy_envs
-from editing import LAST_NETWORK, after, edited, loaded_agent, recipe, take_logged
+import tyro
+from editing import LAST_NETWORK, after, edited, instead_of, loaded_agent, recipe, take_logged
 from gymnasium import spaces
-from scripts import PPO_MASK, checkpoint
+from scripts import PPO_MASK, ROOT, checkpoint
 
 from mask_tools import InputError, export
 
@@ -91,6 +95,20 @@ def test_the_auxiliary_loss_learns_what_the_observation_tells_of_info(tmp_path, 
     assert last_losses(tmp_path / "told", lambda env, obs: obs % 2) < 0.05
     assert last_losses(tmp_path / "control", lambda env, obs: env.np_random.integers(2)) > 0.2
     assert "aux_head" in checkpoint(tmp_path / "told")["state"]
+
+
+def test_the_a2c_recipe_trains_as_a2cs_own_loss_does(tmp_path):
+    [words] = re.findall(r"python ppo_mask.py (--update-epochs 1 .*)", (ROOT / "docs/recipes.md").read_text("utf-8"))
+
+    def weights(script, name, *more):
+        args = tyro.cli(script.module.Args, args=[*words.split(), *more])
+        script.module.train(replace(args, total_timesteps=500, eval_episodes=0, run_dir=str(tmp_path / name)))
+        return checkpoint(tmp_path / name)["state"]["agent"]["actor.2.weight"]
+
+    a2c = edited(PPO_MASK, instead_of("pg_loss = ", "pg_loss = -(logratio * mb_advantages).mean()"))
+    assert torch.allclose(weights(PPO_MASK, "recipe"), weights(a2c, "a2c"), atol=1e-4)
+    twice = "--update-epochs", "2"
+    assert not torch.allclose(weights(PPO_MASK, "ppo", *twice), weights(a2c, "control", *twice), atol=1e-4)
 
 
 def test_the_unedited_script_refuses_the_run_of_a_copy_with_another_activation(tmp_path):
