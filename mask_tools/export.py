@@ -98,8 +98,8 @@ def env_of(args: Args) -> Any:
 def compare(run: files.Runner, states: Examples) -> None:
     """Rounding may break a near tie the other way, so one state in a hundred may differ."""
     count = len(states.outputs["action"])
-    spans = np.array_split(np.arange(1, count), count // 8)
-    found = [run({name: x[span] for name, x in states.inputs.items()}) for span in [[0], *spans]]  # any batch size
+    spans = np.split(np.arange(count), range(1, count, 8))  # one state alone, then batches
+    found = [run({name: x[span] for name, x in states.inputs.items()}) for span in spans]
     differs = np.zeros(count, bool)
     for parts, expected in zip(zip(*found), states.outputs.values()):
         tolerance = 1e-3 * np.abs(expected).max() if expected.dtype.kind == "f" else 0

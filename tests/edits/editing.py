@@ -21,7 +21,6 @@ NORMALISER = r"self\.normalise = ObsNorm\("
 A_FLAG = r"gamma: "
 OPTIMIZER = r"(actor_)?optimizer = torch\.optim\.Adam\("
 RESTORE = r"run\.restore\("
-OPTIMIZER_STEP = r"(actor_)?optimizer\.step\(\)"
 LOG = r"run\.log\(metrics\)"
 
 
@@ -42,7 +41,7 @@ LAYOUTS = {
     SELFPLAY.name: PLAIN,
     PPO_FULL.name: Layout("body", "body[0]", "heads[0]", "body[0]"),
     LSTM.name: Layout("actor.body", "actor.body[0]", "actor.head", "actor.body[0]"),
-    DQN.name: Layout("q_network.rest", "q_network.first", "q_network.rest[-1]", "q_network.first"),
+    DQN.name: Layout("q_network.layers", "q_network.input_layer", "q_network.layers[-1]", "q_network.input_layer"),
     DDPG.name: BOUNDED,
     PPO_BOUNDED.name: BOUNDED,
 }

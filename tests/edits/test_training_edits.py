@@ -14,7 +14,6 @@ from editing import (
     LAYOUTS,
     LOG,
     OPTIMIZER,
-    OPTIMIZER_STEP,
     after,
     also_saved,
     before,
@@ -90,7 +89,7 @@ def test_a_frozen_layer_stays_as_it_is_also_after_a_resume(script, tmp_path):
 def test_a_projection_that_leaves_a_weight_transposed_in_memory_is_saved(script, tmp_path):
     layer = LAYOUTS[script.name].first
     project = f"agent.{layer}.weight.data = torch.linalg.qr(agent.{layer}.weight.data).Q"
-    copy = edited(script, after(OPTIMIZER_STEP, project))
+    copy = edited(script, before(LOG, project))
     copy.train(tmp_path)
     assert not part(copy.agent, layer).weight.is_contiguous()
     weight = part(loaded_agent(copy, tmp_path), layer).weight
