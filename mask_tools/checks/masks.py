@@ -144,8 +144,10 @@ def find_mask(plan: Plan, state: State, wanted: str) -> Finding:
                 if rank(source) == Rank.USUAL and not isinstance(state.get(source), int | None):
                     raise  # this is surely meant as the mask, so another place would only hide its fault
                 failures.append(failure)
+                if found and rank(source) == rank(found.reading.source):
+                    found = None  # a list of all actions must not stand in for a broken mask
             else:
-                if finding.masks_something or not (found or failures):  # a list of all actions replaces no broken mask
+                if finding.masks_something or not (found or failures):
                     found = finding
     if not found:
         if rejected := [failure for failure in failures if isinstance(failure, Rejected)]:

@@ -48,8 +48,9 @@ class State(NamedTuple):
     @property
     def action_space(self) -> Any:
         space = self.space("action_space")
-        is_integer_box = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.integer)
-        return Actions(space).space if is_integer_box else space
+        if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.integer):
+            return gym.spaces.MultiDiscrete(np.reshape(Actions(space).nvec, space.shape), start=space.low)
+        return space
 
     def read(self, source: str) -> Any:
         """What a source such as `info:action_mask` holds."""

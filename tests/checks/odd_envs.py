@@ -152,6 +152,22 @@ class Endless(Dial):
         raise SystemExit("a mask of a billion entries was asked for")
 
 
+class BrokenBesideAll(gym.Env):
+    """Lists all its actions in info. Its real mask cannot be called as it is."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Discrete(4, start=2)
+
+    def legal_moves(self, board):
+        return [2]
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"possible_actions": [2, 3, 4, 5]}
+
+    def step(self, action):
+        return 0, 0.0, True, False, {}
+
+
 class ExtraTurns(Dial):
     """Its `side` changes after only some of the steps, as in a game with extra turns, or as one player's may."""
 

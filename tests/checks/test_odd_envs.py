@@ -82,3 +82,8 @@ def test_a_side_that_changes_now_and_then_is_asked_about():
 
 def test_a_conditional_mask_of_a_tuple_learns():
     assert run(diagnose("odd_envs:Course")[0])["eval_return_mean"] == 1
+
+
+def test_a_list_of_all_actions_does_not_stand_in_for_a_mask_that_fails():
+    with pytest.raises(Refusal, match="method:legal_moves failed"):
+        diagnose("odd_envs:BrokenBesideAll")
