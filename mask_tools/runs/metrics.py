@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SAMPLE = 256  # states that masks/illegal_probability is worked out for, since it costs a softmax
+
 Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean is logged
 
 
 def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor, greedy: bool = False) -> Metrics:
     """Of unmasked logits (batch, sum(nvec)). With `greedy` they are Q-values, of which the largest would be taken."""
-    legal = logits.new_ones(len(logits))  # the chance of a legal action, were the mask removed
-    for part, mask in zip(logits.split(nvec, -1), masks.split(nvec, -1)):
+    if len(logits) == 0:  # in a game, every move may still await its outcome
+        return {}
+    legal = logits.new_ones(len(logits[:SAMPLE]))  # the chance of a legal action, were the mask removed
+    for part, mask in zip(logits[:SAMPLE].split(nvec, -1), masks[:SAMPLE].split(nvec, -1)):
         legal *= mask.gather(-1, part.argmax(-1, keepdim=True))[:, 0] if greedy else (part.softmax(-1) * mask).sum(-1)
     sent_legal = masks.gather(-1, actions + actions.new_tensor([0, *accumulate(nvec[:-1])])).all(-1)
     return {
