@@ -43,7 +43,7 @@ class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints an
     env_id: str = "envs:Maze-v0"  # Gymnasium id, module:Id, module:Class or module:factory
     total_timesteps: int = 100_000  # env steps to train on, such as 1e6
     learning_rate: float = 2e-3  # of Adam
-    anneal_lr: bool = True  # lower the learning rate and --mask-ent-coef linearly to zero
+    anneal_lr: bool = True  # lower the learning rate linearly to zero, and --mask-ent-coef with its cube
     num_envs: int = 16  # parallel envs
     num_steps: int = 64  # steps of each env per rollout
     gamma: float = 0.99  # discount factor
@@ -53,7 +53,7 @@ class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints an
     norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    mask_ent_coef: float = 0.2  # weight of the entropy, as a share of its maximum under the mask
+    mask_ent_coef: float = 0.08  # weight of the entropy, as a share of its maximum under the mask
     ent_coef: float | None = None  # CleanRL's plain entropy bonus, in place of that one
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
@@ -178,7 +178,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: f
             # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
             # them all. The clamp is for forced moves, whose maximum is 0.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
-            mask_ent_coef = frac * args.mask_ent_coef / max_entropy.clamp(min=1)
+            mask_ent_coef = frac**3 * args.mask_ent_coef / max_entropy.clamp(min=1)  # it fades before the rate does
             ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
             loss = pg_loss - (ent_coef * entropy).mean() + args.vf_coef * v_loss
             if args.learn_mask:  # MASK: minus the log of the chance that an unmasked draw is legal
@@ -215,7 +215,7 @@ def train(args: Args) -> dict:
         agent = Agent(envs.obs_space, envs.nvec, args).to(run.device)
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
-        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
+        optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, fused=True)
         run.restore(agent=agent, optimizer=optimizer, reward_scale=reward_scale)  # what checkpoints hold
 
         while run.should_train():

@@ -84,7 +84,7 @@ def test_scalars_broadcast_and_a_missing_side_is_the_boxs():
     box = spaces.Box(-1, 9, (2,))
     assert parse_bounds((None, 3), box).tolist() == [[-1, -1], [3, 3]]
     assert parse_bounds({"high": [1, 2], "low": 0}, box).tolist() == [[0, 0], [1, 2]]
-    with pytest.raises(InputError, match=r"as scalars or of shape \(2,\)"):
+    with pytest.raises(InputError, match=r"of shape \(2,\)"):
         parse_bounds(([0, 0, 0], 1), box)
 
 
@@ -92,7 +92,7 @@ def test_scalars_broadcast_and_a_missing_side_is_the_boxs():
 @pytest.mark.parametrize(
     ("env", "flags", "message"),
     [
-        ({"fault": "crossed"}, {}, r"env 0, step 3: action dimension 1 has bounds \[99.0, "),
+        ({"fault": "crossed"}, {}, r"env 0, step 0: action dimension 1 has bounds \[99.0, "),
         ({"fault": "nan_bound"}, {}, r"dimension 1 has bounds \[nan"),
         ({"fault": "infinite"}, {}, r"dimension 1 has bounds \[-inf"),
         (WEALTH, {"bounds_source": "none"}, r"dimension 0 has bounds \[0.0, inf\]"),

@@ -51,7 +51,7 @@ def test_a_lone_reward_counts_at_first_and_is_then_forgotten(far, unit, rollout,
     both = torch.tensor([unit, far * unit])
     ordinary, glitch = scale_after(spoiled[:10], window=window)(both)
     assert glitch / ordinary == pytest.approx(far)
-    expected = scale_after(rollouts, window=window)(both)[0]
+    expected = scale_after(rollouts, window=window)(both)[0].item()
     assert scale_after(spoiled, window=window)(both).tolist() == pytest.approx([expected, 0], rel=0.03)
 
 

@@ -8,7 +8,7 @@ from scripts import EVERY_SCRIPT, ROOT, each
 
 import mask_tools
 
-REPEATED = ["CategoricalMasked", "layer_init", "gae", "rescale", "bound_features", "load_agent"]
+REPEATED = ["CategoricalMasked", "layer_init", "gae", "rescale", "encode_bounds", "load_agent"]
 OWN = {("extras.ppo_selfplay_mask", "gae")}  # which follows each player
 
 
