@@ -29,6 +29,7 @@ FIGURES: list[tuple[str, str, figures.Band]] = [
     ("quick", "return", "range"),
     ("extras", "return", "range"),
 ]
+EARLIER = "\n† Measured with [earlier defaults](contributing.md#benchmarks), and not yet repeated.\n"
 # A page marks a table as <!-- paper: return -->, the table, <!-- end -->.
 MARKED = re.compile(r"(?s)(<!-- (\w+): ([^>]*) -->\n).*?(<!-- end -->)")
 
@@ -88,8 +89,9 @@ def learning_table(cases: list[str]) -> str:
         yardsticks = [f"{round(value, 3):g}" for value in runs["yardstick"].dropna()]
         if yardsticks:  # once, if all seeds share it
             scores += f" ({', '.join(yardsticks[:1] if len(set(yardsticks)) == 1 else yardsticks)})"
-        rows.append([case, f"`{first['command']}`", first["measure"], scores])
-    return markdown(rows)
+        mark = " †" if pd.isna(first["weights"]) else ""  # the judge records the weights of each run that it scores
+        rows.append([case + mark, f"`{first['command']}`", first["measure"], scores])
+    return markdown(rows) + EARLIER * any(row[0].endswith("†") for row in rows)
 
 
 def stored_table(path: Path, columns: list[str]) -> str:
