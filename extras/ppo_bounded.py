@@ -153,9 +153,8 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: f
     for _ in range(args.update_epochs):
         for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
             mb = Batch(*(field[mb_inds] for field in batch))
-            newlogprob, entropy = agent.log_prob_and_entropy(
-                mb.obs, mb.bounds, mb.unit_actions
-            )  # BOUNDS: those stored when sampling
+            # BOUNDS: those that were stored when sampling.
+            newlogprob, entropy = agent.log_prob_and_entropy(mb.obs, mb.bounds, mb.unit_actions)
             logratio = newlogprob - mb.logprobs
             ratio = logratio.exp()
             clipfracs.append(((ratio - 1).abs() > args.clip_coef).float().mean())

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tyro
@@ -35,7 +36,8 @@ def run_command(program, words):
         result = module.train(replace(args, total_timesteps=100, eval_episodes=1, num_envs=2))
         assert result["global_step"] >= 100
     else:
-        args = tyro.cli(module.Args, args=words)
+        with mock.patch.multiple(sys, argv=[program, *words], excepthook=sys.excepthook):
+            args = module.Args.from_command_line()
         folder = args.run_dir or f"run-{len(list(Path().iterdir()))}"
         result = module.train(replace(args, total_timesteps=100, eval_episodes=1, num_envs=2, run_dir=folder))
         assert result["global_step"] >= 100

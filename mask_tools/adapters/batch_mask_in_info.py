@@ -35,7 +35,9 @@ class BatchMaskInInfo(VectorWrapper):
 
     def __init__(self, env: VectorEnv, source: str = mask_source, form: str = "mask", invert: bool = False) -> None:
         if not isinstance(env, VectorEnv):
-            raise TypeError(f"BatchMaskInInfo needs a Gymnasium VectorEnv, not {env}. For one env use MaskInInfo")
+            name = type(self).__name__
+            for_one = name.removeprefix("Batch")
+            raise TypeError(f"{name} needs a Gymnasium VectorEnv, not {env}. For one env use {for_one}")
         check_options(source, form, ("mask", "additive", "padded"))
         super().__init__(env)
         space = env.single_action_space

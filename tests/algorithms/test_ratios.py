@@ -31,9 +31,7 @@ def ratios_of(path, source, folder, monkeypatch):
 def without_the_mask_in_the_update(source):
     """Only the update computes gradients. The script for bounds has no mask, so there it loses its bounds."""
     if "class CategoricalMasked" not in source:
-        return source.replace(
-            "agent.log_prob_and_entropy(mb.obs, mb.bounds", "agent.log_prob_and_entropy(mb.obs, 0 * mb.bounds"
-        )
+        return source.replace("mb.bounds, mb.unit_actions", "0 * mb.bounds, mb.unit_actions")
     removal = "        mask = torch.ones_like(mask) if torch.is_grad_enabled() else mask\n"
     return re.sub(r"(?m)^        self\.mask = mask\b", lambda line: removal + line[0], source)
 

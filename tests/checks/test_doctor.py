@@ -159,7 +159,7 @@ def test_hot_seat_self_play_learns_to_leave_a_multiple_of_four():
     result = run(command, steps=3000, save_model=True)
     policy = load(result["run_dir"], HotSeat(shape_envs.Matches()))
     for left in (1, 2, 3, 5, 6, 7, 9, 10, 11):
-        assert (left - policy(left, [1, left > 1, left > 2]) - 1) % 4 == 0
+        assert (left - policy(left, [1, left > 1, left > 2], deterministic=True) - 1) % 4 == 0
 
 
 def test_a_mover_under_another_name_is_found_and_any_other_alternation_is_told():

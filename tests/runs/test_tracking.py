@@ -94,7 +94,7 @@ def test_a_run_that_is_killed_and_resumed_keeps_its_id_and_has_no_gap(tmp_path):
     code, output = tracked(resume=True)
     assert code == 0, output
     folders = sorted(tmp_path.glob("wandb/offline-run-*"))
-    assert {folder.name.rpartition("-")[2] for folder in folders} == {checkpoint("run")["wandb_id"]}
+    assert [checkpoint("run")["wandb_id"] in folder.name for folder in folders] == [True, True]
     assert set(history(folders[-1], "global_step")) == {24, 48, 72, 96, 120}
     assert history(folders[-1], "losses/entropy") == pytest.approx(scalars("run")["losses/entropy"])
 
