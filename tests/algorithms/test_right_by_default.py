@@ -95,7 +95,7 @@ def test_a_team_is_scored_together_and_not_beside_random_teammates(script, tmp_p
 @each([SELFPLAY, DQN])
 def test_seats_with_different_goals_are_told_apart(script, tmp_path):
     """Scoring every time earns 3/4 against random play. Without knowing the seat, 1/4 is the most."""
-    result = train(script, tmp_path, "Hands", 100_000 if script is SELFPLAY else 10_000, {"rules": "roles", "sides": 4})
+    result = train(script, tmp_path, "Hands", 60_000 if script is SELFPLAY else 10_000, {"rules": "roles", "sides": 4})
     assert result["eval_return_mean"] == pytest.approx(0.75, abs=0.1) and result["eval_loss_rate"] == 0
     lamp, mask = np.eye(4)[2], [1] * 4
     policy = script.module.load(tmp_path)
