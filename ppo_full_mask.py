@@ -117,9 +117,9 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def act(self, obs: Tensor, mask_after: Callable[[Tensor], Tensor], greedy: bool = False) -> Tensor:
-        """Actions (batch, len(nvec)). Training, evaluation and `load` all act through this."""
+        """Actions (batch, len(nvec)). Training, evaluation, `load` and export all act through this."""
         hidden = self.body(self.normalise(obs))
-        action = torch.zeros(len(obs), 0, dtype=torch.long, device=obs.device)
+        action = torch.zeros(obs.shape[0], 0, dtype=torch.long, device=obs.device)
         for k, head in enumerate(self.heads):
             mask = mask_after(action)  # MASK: each env says what may follow its k components so far, (batch, nvec[k])
             dist = CategoricalMasked(head(hidden.tanh()), mask)

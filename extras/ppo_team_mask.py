@@ -164,7 +164,7 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def act(self, obs: Tensor, mask: Tensor, greedy: bool = False) -> Tensor:
-        """Actions (batch, num_units, len(nvec)). Training, evaluation and `load` all act through this."""
+        """Actions (batch, num_units, len(nvec)). Training, evaluation, `load` and export all act through this."""
         # TEAM: only the units that have a legal action are scored. The others keep a 0, which their env ignores.
         env, unit = mask.any(-1).nonzero(as_tuple=True)
         dist = self.distribution(self.actor(self.actor_input(obs, env, unit)), mask[env, unit])

@@ -30,11 +30,9 @@ from mask_tools.runs.origin import script_copies
 from mask_tools.stepping.making import make_env, wrap
 from mask_tools.studies.scripts import INSTALLED, outline
 
-CANNOT = {
-    "conditional": "it asks the env for a mask between sub-actions. If a flat mask will do, train with ppo_mask.py",
-    "team": "it scores only the agents that have a choice, and their number changes with the state",
-}
 NOTES = {
+    "prefix": "the parts of the action that are chosen so far, and then any numbers",
+    "prefix_count": "how many parts are chosen. The output's next part is drawn under its place in the mask",
     "seat": "the mover's place in possible_agents",
     "memory": "zeros at an episode's start, and then the last call's next_memory",
     "noise": "fresh uniform draws from [0, 1) at each call, since the run plays by sampling. --greedy leaves it out",
@@ -116,8 +114,6 @@ def main(args: Args) -> None:
         raise InputError(f"--out must end in .pt2 or .onnx, not {args.out.name}")
     name = read_checkpoint(args.run_dir, lazy=True, best=args.best)["script"]
     script = import_file(args.script or our_script(name, args.run_dir))
-    if why := CANNOT.get(script.Args.form):
-        raise InputError(f"a policy of {name}.py cannot be one file: {why}. Ship it with the script's `load`")
     policy = script.load(args.run_dir, env_of(args), args.best)
     states = examples(policy, greedy=args.greedy or policy.greedy or not can_sample(policy.agent))
 

@@ -1,17 +1,21 @@
 """An exported file gives the policy's actions on the env's own states, in a process that has nothing of ours."""
 
+import pickle
 import resource
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 import toy_envs
 from gymnasium import spaces
+from scipy import stats
 from scripts import (
     DDPG,
     DQN,
+    EVERY_SCRIPT,
     LSTM,
     PER_ACTION,
     PPO_BOUNDED,
@@ -24,25 +28,45 @@ from scripts import (
     checkpoint,
     each,
 )
+from torch.distributions import Beta, Categorical, Normal
 
 from mask_tools import InputError, export, make_env, read_checkpoint
 from mask_tools.exporting import examples, files, inputs
+from mask_tools.exporting.noise import Noise
 
 USER = """
+import pickle
 import sys
-import numpy as np
 
-inputs = dict(np.load("states.npz"))
+sys.modules.update(dict.fromkeys(["mask_tools", "ppo_mask", "envs", "gymnasium"]))  # importing any of them now fails
 if sys.argv[1].endswith(".onnx"):
-    sys.modules["torch"] = None
+    sys.modules["torch"] = sys.modules["onnx"] = None
     import onnxruntime
-    [actions] = onnxruntime.InferenceSession(sys.argv[1]).run(None, inputs)
+    session = onnxruntime.InferenceSession(sys.argv[1])
+    run = lambda inputs: session.run(None, inputs)
 else:
     import torch
-    actions = torch.export.load(sys.argv[1]).module()(*map(torch.from_numpy, inputs.values())).numpy()
-assert not {"mask_tools", "ppo_mask", "envs", "gymnasium"} & set(sys.modules)
-np.save("actions.npy", actions)
+    module = torch.export.load(sys.argv[1]).module()
+    run = lambda inputs: [module(*map(torch.from_numpy, inputs.values())).numpy()]
+while sys.stdin.buffer.peek():
+    pickle.dump(run(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    sys.stdout.flush()
 """
+
+
+@contextmanager
+def in_a_users_process(path):
+    """Gives a function from the inputs of one state, by name, to its outputs."""
+    with subprocess.Popen(
+        [sys.executable, "-I", "-c", USER, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as user:
+
+        def run(**given):
+            pickle.dump({name: np.asarray(x)[None] for name, x in given.items()}, user.stdin)
+            user.stdin.flush()
+            return [output[0] for output in pickle.load(user.stdout)]
+
+        yield run
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +93,89 @@ def visited(env, count):
             obs, _ = env.reset()
 
 
+def part_by_part(run, env, given):
+    """The loop of docs/shipping.md."""
+    action, count = np.zeros(len(env.action_space.nvec), np.int64), 0
+    starts = np.cumsum([0, *env.action_space.nvec]).tolist()
+    while count < len(action):
+        answer = env.conditional_action_mask(action[:count])
+        end = starts[count] + len(answer)
+        mask = np.pad(answer, (starts[count], starts[-1] - end))
+        [action] = run(obs=given["obs"], prefix=action, prefix_count=count, mask=mask, noise=given["noise"])
+        count = starts.index(end)
+    return action
+
+
+# The env of each script, and the shape of the noise that it then takes.
+EPISODES = {
+    PPO_MASK.name: ("envs:Harvest-v0", {"max_steps": 8}, [3 * 36]),
+    PPO_FULL.name: ("envs:Harvest-v0", {"max_steps": 8}, [36 + 4 + 4]),
+    DQN.name: ("Masked", {}, None),
+    DDPG.name: ("Bounded", {}, None),
+    SELFPLAY.name: ("classic/tictactoe-v3", {}, [9]),
+    LSTM.name: ("Masked", {"nvec": [3, 5], "start": 2}, [2 * 5]),
+    PPO_BOUNDED.name: ("Bounded", {}, [2 * 26]),
+    TEAM.name: ("envs:Crates-v0", {}, [3, 4]),
+    PER_ACTION.name: ("item_envs:Padded", {}, None),
+}
+
+
+def turns(env, seed):
+    """One episode. For each step: the observation as `load` takes it, and its inputs. The caller appends the action."""
+    actions = []
+    if hasattr(env, "agent_iter"):
+        env.reset(seed=seed)
+        while not any(env.terminations.values()):
+            obs = env.observe(env.agent_selection)
+            yield obs, {"observation": obs["observation"], "mask": obs["action_mask"].astype(bool)}, actions
+            env.step(actions[-1])
+        return
+    (obs, _), ends = env.reset(seed=seed), []
+    while not any(ends):
+        if hasattr(env, "action_bounds"):
+            yield obs, dict(zip(["obs", "low", "high"], [obs, *env.action_bounds()])), actions
+        else:
+            yield obs, {"obs": obs, "mask": np.array(env.action_masks(), bool)}, actions
+        obs, _, *ends, _ = env.step(actions[-1])
+
+
+@each(EVERY_SCRIPT)
+def test_onnxruntime_alone_plays_whole_episodes_with_the_actions_of_load(script, tmp_path):
+    name, kwargs, noise_shape = EPISODES[script.name]
+    flags = {"env_id": name, "env_kwargs": "{}"} if "/" in name else script.env_flags(name, **kwargs)
+    script.train(tmp_path, eval_episodes=0, **flags)
+    change_checkpoint(tmp_path, greedy=noise_shape is None)
+    export.main(export.Args(tmp_path, tmp_path / "policy.onnx"))
+    if script in (DQN, LSTM, PPO_BOUNDED):  # the other scripts' have tests below
+        export.main(export.Args(tmp_path, tmp_path / "policy.pt2"))  # which is written only if it plays like `load`
+
+    env, policy = make_env(flags["env_id"], kwargs).unwrapped, script.module.load(tmp_path)
+    rng = np.random.default_rng(0)
+    with in_a_users_process(tmp_path / "policy.onnx") as run:
+        for seed in range(4):
+            policy.reset()
+            memory = {"memory": np.zeros((2, policy.args.lstm_size), np.float32)} if script is LSTM else {}
+            for obs, given, actions in turns(env, seed):
+                legal = [given[name] for name in ("mask", "low", "high") if name in given]
+                noise = rng.random(noise_shape or 0, np.float32)
+                given |= memory | ({"noise": noise} if noise_shape else {})
+                if script is PPO_FULL:
+                    action, legal = part_by_part(run, env, given), [env.conditional_action_mask]
+                else:
+                    action, *state = run(**given)
+                    memory = dict(zip(memory, state))
+                drawn = torch.from_numpy(noise[given["mask"].any(-1)] if script is TEAM else noise[None])
+                with Noise(drawn):
+                    expected = policy(obs, *legal)
+                assert action == pytest.approx(expected, rel=1e-5)
+                actions.append(expected)
+
+
 @pytest.mark.parametrize(
     ("script", "suffix", "env_id", "flags"),
     [
         (PPO_MASK, ".pt2", "envs:Packing-v0", {}),
         (PPO_MASK, ".onnx", "envs:Harvest-v0", {"sparse_obs": True}),
-        (DQN, ".onnx", "envs:Maze-v0", {"dueling": True}),
         (PER_ACTION, ".onnx", "item_envs:Tolls", {"hidden_sizes": (8, 8)}),
         (PER_ACTION, ".pt2", "item_envs:Network", {"hidden_sizes": (8, 8)}),
         (PER_ACTION, ".onnx", "item_envs:Line", {"hidden_sizes": (8, 8), "attention": True}),
@@ -92,12 +193,61 @@ def test_a_file_plays_like_the_policy(script, suffix, env_id, flags, tmp_path):
         each_state.append(inputs.named_inputs(policy.observations, obs) | {"mask": mask})
     states = examples.batched(each_state)
     states["mask"][-1] = False
-    if script is PPO_MASK:
-        np.savez(tmp_path / "states.npz", **states)
-        subprocess.run([sys.executable, "-I", "-c", USER, f"policy{suffix}"], cwd=tmp_path, check=True)
-    *actions, of_the_empty_mask = np.load(tmp_path / "actions.npy") if script is PPO_MASK else run(states)[0]
+    *actions, of_the_empty_mask = run(states)[0]
     assert np.array_equal(actions, expected[:-1])
     assert (of_the_empty_mask == -1).all()
+    if env_id == "envs:Packing-v0":
+        with in_a_users_process(tmp_path / "policy.pt2") as run:
+            assert [run(**state)[0] for state in each_state[:20]] == expected[:20]
+
+
+def test_a_conditional_file_keeps_the_prefix_and_draws_the_next_part_under_the_mask(tmp_path):
+    PPO_FULL.train(tmp_path, env={"nvec": [3, 2, 2], "start": 5}, eval_episodes=0, eval_sample=True)
+    rows = [  # prefix, prefix_count, mask, action
+        ([0, 0, 0], 0, [0, 0, 1, 0, 0, 0, 0], [7, 5, 5]),  # a later part with no mask gets its first value
+        ([6, 0, 0], 1, [1, 0, 0, 0, 1, 0, 1], [6, 6, 6]),
+        ([7, 6, 0], 2, [0, 0, 0, 0, 0, 0, 0], [7, 6, 4]),  # a dead end
+    ]
+    prefix, count, mask, expected = map(np.array, zip(*rows))
+    given = {"obs": np.zeros((3, 3), np.float32), "prefix": prefix, "prefix_count": count, "mask": mask.astype(bool)}
+    assert np.array_equal(exported(tmp_path, greedy=True)(given)[0], expected)
+
+
+def test_a_board_takes_all_units_of_which_none_need_have_a_choice(tmp_path):
+    TEAM.train(tmp_path, env_id="team_envs:Board", eval_episodes=0)
+    env, policy = make_env("team_envs:Board", {}), TEAM.module.load(tmp_path)
+    run = exported(tmp_path, greedy=True)
+    obs, _ = env.reset(seed=0)
+    mask = np.reshape(env.action_masks(), policy.form.actions.shape).astype(bool)
+    assert np.array_equal(run({"obs": obs[None], "mask": mask[None]})[0][0], policy(obs, mask, deterministic=True))
+    assert not run({"obs": obs[None], "mask": np.zeros_like(mask)[None]})[0].any()
+
+
+@pytest.mark.parametrize(
+    ("distribution", "cdf"),
+    [
+        (Beta(torch.tensor(1.0), torch.tensor(1.0)), stats.beta(1, 1).cdf),
+        (Beta(torch.tensor(0.5), torch.tensor(3.0)), stats.beta(0.5, 3).cdf),
+        (Beta(torch.tensor(2900.0), torch.tensor(40.0)), stats.beta(2900, 40).cdf),
+        (Normal(torch.tensor(2.0), torch.tensor(3.0)), stats.norm(2, 3).cdf),
+    ],
+)
+def test_draws_that_are_made_of_the_noise_have_their_distribution(distribution, cdf):
+    noise = torch.from_numpy(np.random.default_rng(0).random((20_000, 26), np.float32))
+    with Noise(noise):
+        draws = [distribution.sample((len(noise),))]
+    with Noise(noise):
+        draws.append(distribution.sample((len(noise),)))
+    assert torch.equal(*draws)
+    assert stats.kstest(draws[0], cdf).statistic < 0.012  # which chance exceeds 1% of the time
+
+
+def test_torchs_own_categorical_is_drawn_from_the_noise_too():
+    noise = torch.from_numpy(np.random.default_rng(0).random((20_000, 3), np.float32))
+    with Noise(noise) as mode:
+        draws = Categorical(torch.tensor([0.25, 0, 0.75]).expand(len(noise), 3)).sample()
+    assert mode.used == 3
+    assert np.bincount(draws) / len(noise) == pytest.approx([0.25, 0, 0.75], abs=0.01)
 
 
 def test_entries_of_every_kind_and_an_observation_of_nan(tmp_path):
@@ -122,56 +272,34 @@ def change_checkpoint(run_dir, weights=None, **keys):
     torch.save(stored, run_dir / "checkpoint.pt")
 
 
-@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
-def test_a_run_that_samples_takes_its_noise_as_an_input(suffix, tmp_path, capsys):
+def test_a_run_that_samples_takes_its_noise_as_an_input(tmp_path, capsys):
     PPO_MASK.train(tmp_path, env={"n": 4, "obs": "discrete"}, eval_episodes=0, eval_sample=True)
     change_checkpoint(tmp_path, {"actor.2.weight": 0, "actor.2.bias": np.log([1, 9, 3, 4])})
     given = {"obs": np.zeros(4000, np.int64), "mask": np.tile([True, False, True, True], (4000, 1))}
-    noise = np.random.default_rng(0).random((4000, 1, 4), np.float32)
+    noise = np.random.default_rng(0).random((4000, 4), np.float32)
     noise[0] = 1
-    [actions] = exported(tmp_path, suffix)(given | {"noise": noise})
+    [actions] = exported(tmp_path)(given | {"noise": noise})
     assert np.bincount(actions) / 4000 == pytest.approx([1 / 8, 0, 3 / 8, 4 / 8], abs=0.02)
-    assert "noise: float32 (batch, 1, 4)" in capsys.readouterr().out
-    if suffix == ".pt2":
-        assert set(exported(tmp_path, greedy=True)(given)[0]) == {3}
+    assert "noise: float32 (batch, 4)" in capsys.readouterr().out
 
 
-def test_a_game_takes_the_seat_only_if_it_needs_it(tmp_path):
+def test_a_game_takes_the_seat_if_it_needs_it(tmp_path):
     SELFPLAY.train(tmp_path, env_id="classic/tictactoe-v3", env_kwargs="{}", eval_episodes=0)
-    given = {"observation": np.zeros((2, 3, 3, 2), np.int8), "mask": np.eye(9, dtype=bool)[[7, 2]]}
-    assert exported(tmp_path, greedy=True, env_id="classic/tictactoe-v3")(given)[0].tolist() == [7, 2]
+    given = {"observation": np.zeros((2, 3, 3, 2), np.int8), "mask": np.ones((2, 9), bool), "seat": np.array([0, 1])}
 
     # Seat i lights hidden unit i + 1, which votes for action i + 1.
     weights = {"actor_seat.weight": 100 * np.eye(3, 8), "actor.2.weight": 100 * np.eye(9, 8)}
     change_checkpoint(tmp_path, weights, needs_seat=True, greedy=True)
-    given |= {"mask": np.ones((2, 9), bool), "seat": np.array([0, 1])}
-    assert exported(tmp_path)(given)[0].tolist() == [1, 2]
+    assert exported(tmp_path, env_id="classic/tictactoe-v3")(given)[0].tolist() == [1, 2]
 
 
-def test_a_recurrent_policy_takes_its_memory_and_gives_the_next(tmp_path):
-    LSTM.train(tmp_path, env={"nvec": [3, 5]}, lstm_size=4, eval_episodes=0)
-    run, policy = exported(tmp_path, ".onnx"), LSTM.module.load(tmp_path)
-    memory = np.zeros((1, 2, 4), np.float32)
-    for obs, mask in visited(LSTM.make(nvec=[3, 5]), 20):
-        [action], memory = run({"obs": obs[None], "mask": mask[None], "memory": memory})
-        assert action.tolist() == policy(obs, mask).tolist()
-    assert memory == pytest.approx(policy.player.memory.numpy(), abs=1e-5)
-
-
-@pytest.mark.parametrize(("script", "suffix"), [(DDPG, ".onnx"), (PPO_BOUNDED, ".pt2")], ids=["ddpg", "ppo"])
-def test_a_continuous_action_lies_between_its_bounds(script, suffix, tmp_path):
-    script.train(tmp_path, eval_episodes=0)
+def test_a_continuous_action_lies_between_its_bounds(tmp_path):
+    DDPG.train(tmp_path, eval_episodes=0)
     obs, low, high = np.float32([0.1, 0.2, 0.3]), np.array([-2.5, 3]), np.array([-2.0, 3])
     given = {"obs": np.array([obs, obs]), "low": np.array([low, high]), "high": np.array([high, low])}
-    [[action, of_crossed_bounds]] = exported(tmp_path, suffix)(given)
-    assert action == pytest.approx(script.module.load(tmp_path)(obs, low, high))
+    [[action, of_crossed_bounds]] = exported(tmp_path)(given)
+    assert action == pytest.approx(DDPG.module.load(tmp_path)(obs, low, high))
     assert -2.5 < action[0] < -2 and action[1] == 3 and np.isnan(of_crossed_bounds[0])
-
-
-def test_sampling_that_no_input_can_drive_is_refused(tmp_path):
-    PPO_BOUNDED.train(tmp_path, eval_episodes=0, eval_sample=True)
-    with pytest.raises(InputError, match=r"plays by sampling.*--greedy"):
-        exported(tmp_path)
 
 
 def train_edited(tmp_path, old, new):
@@ -215,6 +343,13 @@ def test_an_edit_that_branches_on_a_value_is_refused(tmp_path):
         export.main(args)
 
 
+def test_sampling_that_no_input_can_drive_is_refused(tmp_path):
+    args = train_edited(tmp_path, "torch.rand_like(self.logits)", "torch.rand(self.logits.shape)")
+    change_checkpoint(args.run_dir, greedy=False)
+    with pytest.raises(InputError, match=r"plays by sampling.*--greedy"):
+        export.main(args)
+
+
 def test_a_checkpoint_without_spaces_needs_its_env(tmp_path):
     run_dir = ROOT / "tests/checkpoints/v2/ppo_mask"
     with pytest.raises(InputError, match="--env-id"):
@@ -250,10 +385,3 @@ def test_what_is_too_large_for_a_file_is_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="at most 2 nodes"):
         exported(tmp_path)
     assert not list(tmp_path.glob("*policy*"))
-
-
-@each([PPO_FULL, TEAM])
-def test_what_cannot_be_one_file_is_refused_with_the_reason(script, tmp_path):
-    script.train(tmp_path, eval_episodes=0)
-    with pytest.raises(InputError, match="cannot be one file: it"):
-        exported(tmp_path)

@@ -7,12 +7,40 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from mask_tools.errors import InputError
 from mask_tools.reading.places import pick
 
 MOST_NODES = 512  # a file's shapes are fixed, so it scores every pair of nodes as a possible edge
+
+
+def random_obs(space: Any, items: int, rng: np.random.Generator) -> Any:
+    """A Sequence or a Graph gets that many `items`."""
+    if isinstance(space, spaces.Dict):
+        return {name: random_obs(part, items, rng) for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(random_obs(part, items, rng) for part in space)
+    if isinstance(space, spaces.Graph):
+        links = np.unique(rng.integers(items, size=(2 * items, 2)), axis=0)
+        edges = None if space.edge_space is None else stacked(space.edge_space, len(links), rng)
+        return spaces.GraphInstance(stacked(space.node_space, items, rng), edges, links)
+    if isinstance(space, spaces.Sequence):
+        if space.stack:
+            return stacked(space.feature_space, items, rng)
+        return tuple(random_obs(space.feature_space, items, rng) for _ in range(items))
+    if isinstance(space, spaces.Box):  # bounds are often far wider than the values, so sizes of all kinds are tried
+        sizes = rng.standard_normal(space.shape) * 10 ** rng.uniform(-1, 3)
+        return sizes.clip(space.low, space.high).astype(space.dtype)
+    space.seed(int(rng.integers(2**31)))
+    return space.sample()
+
+
+def stacked(space: Any, count: int, rng: np.random.Generator) -> Any:
+    values = [random_obs(space, count, rng) for _ in range(count)]
+    return concatenate(space, values, create_empty_array(space, count))
 
 
 def reads_items(reader: Any) -> bool:
@@ -98,6 +126,8 @@ def joined(reader: Any, inputs: list[Tensor], dtype: torch.dtype) -> Tensor:
     """From a batch of each of `named_inputs`, in their order. `dtype` is that of what `reader` gives."""
     if reads_items(reader):
         return joined_items(reader, inputs, dtype)
+    if hasattr(reader, "units"):  # a team's actor needs no state
+        return torch.nn.functional.pad(inputs[0].flatten(1).to(dtype), (0, reader.blank.size))
     if reader.single_entry:
         [entry] = reader.entries
         return inputs[0].long() - int(entry.space.start) if entry.discrete else inputs[0]

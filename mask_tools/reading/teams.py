@@ -28,6 +28,7 @@ class TeamObservations:
             raise InputError(f"{FORMS}. Found {space}")
         [(name, units)] = parts.items()
         self.units = Entry(name, units)
+        self.entries = [self.units]  # what a trained policy takes
         self.state = Entry("state", state) if state else None
         # In place of a state. It has that dtype, or else the units', so that a board of bytes stays one.
         self.blank = np.zeros(math.prod(state.shape), state.dtype) if state else np.zeros(1, units.dtype)
