@@ -21,14 +21,8 @@ from mask_tools.studies.markup import markdown_rows as markdown
 from mask_tools.studies.results import Results, read_results
 
 ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "benchmark/results"
-# Each figure's study, tag and band. None has the five seeds that an interval needs.
-FIGURES: list[tuple[str, str, figures.Band]] = [
-    ("paper", "return", "range"),
-    ("paper", "approx_kl", "range"),
-    ("quick", "return", "range"),
-    ("extras", "return", "range"),
-]
+RESULTS = store.PUBLISHED
+FIGURES = [("paper", "return"), ("paper", "approx_kl"), ("quick", "return"), ("extras", "return")]  # study and tag
 EARLIER = "\n† Measured with [earlier defaults](contributing.md#benchmarks), and not yet repeated.\n"
 # A page marks a table as <!-- paper: return -->, the table, <!-- end -->.
 MARKED = re.compile(r"(?s)(<!-- (\w+): ([^>]*) -->\n).*?(<!-- end -->)")
@@ -48,11 +42,9 @@ def beside_the_authors(folder: Path, cells: tables.Cells) -> str:
     return markdown([row for row in rows if any(row[1:])])
 
 
-def comparison(results: Results, kind: str, metric: str) -> str:
-    """With the first strategy. On microRTS, a return of 0 counts as 0, and one that solves the map as 1."""
+def overall(results: Results, metric: str) -> str:
+    """Against the first strategy. On microRTS, a return of 0 counts as 0, and one that solves the map as 1."""
     cells = tables.Cells(results, metric)
-    if kind == "seeds":
-        return as_markdown(tables.seeds_table(cells))
     solved = results.runs.groupby("task")["solved"].max()
     ranges = {task: [0.0, solved[task]] for task in cells.tasks}
     return as_markdown(tables.overall_table(cells, cells.strategies[0], ranges))
@@ -72,13 +64,11 @@ def side_by_side(results: Results, metrics: list[str]) -> str:
 
 
 def table(folder: Path, words: list[str]) -> str:
-    """The words are one metric, several, or one and then `seeds` or `overall`."""
+    """The words are one metric, several, or one and then `overall`."""
     results = read_results([folder])
     if len(words) == 1:
         return beside_the_authors(folder, tables.Cells(results, words[0]))
-    if words[-1] in ("seeds", "overall"):
-        return comparison(results, words[-1], words[0])
-    return side_by_side(results, [word for word in words if word != "seeds"])
+    return overall(results, words[0]) if words[-1] == "overall" else side_by_side(results, words)
 
 
 def learning_table(cases: list[str]) -> str:
@@ -151,8 +141,8 @@ def main(publish: tuple[str, ...] = ()) -> None:
     outside.draw(ROOT / "docs/outside.png")
     for page in ROOT.glob("docs/*.md"):
         page.write_text(filled(page.read_text("utf-8")), "utf-8")
-    for study, tag, band in FIGURES:
-        figure = figures.draw(read_results([RESULTS / study]), tag, band=band, log=tag == "approx_kl")
+    for study, tag in FIGURES:
+        figure = figures.draw(read_results([RESULTS / study]), tag, band="range", log=tag == "approx_kl")
         figures.save(figure, ROOT / f"docs/{study}_{tag}.png", dpi=110)
 
 

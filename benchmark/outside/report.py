@@ -1,16 +1,15 @@
 """The tables and the figure of stored runs. Trains nothing."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from scipy import stats
 
 from benchmark import store
 from benchmark.outside.ours import MARKS
 from benchmark.outside.tasks import TASKS
+from mask_tools.studies import intervals
 from mask_tools.studies.markup import markdown_rows as markdown
 
 PUBLISHED = store.PUBLISHED / "outside.csv"
@@ -43,11 +42,9 @@ def by_seed(values: pd.Series) -> str:
 
 def verdict(ours: pd.Series, other: pd.Series) -> str:
     """By the 95% interval of the difference (Welch)."""
-    lead = ours.mean() - other.mean()
-    if min(len(ours), len(other)) < 3 or ours.nunique() == other.nunique() == 1:
+    lead, low, high = intervals.difference(ours.to_numpy(), other.to_numpy())
+    if min(len(ours), len(other)) < 3 or np.isnan(low):
         return f"{number(lead)}, with no interval"
-    with warnings.catch_warnings(action="ignore"):  # SciPy warns where all seeds of one side agree
-        low, high = stats.ttest_ind(ours, other, equal_var=False).confidence_interval()
     word = "ahead" if low > 0 else "behind" if high < 0 else "level"
     return f"{word}: {number(lead)} ({number(low)} to {number(high)})"
 

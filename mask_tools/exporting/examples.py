@@ -39,7 +39,7 @@ def example(policy: Policy, greedy: bool, rng: np.random.Generator) -> Examples:
     seat: dict[str, Any] = {"seat": rng.integers(policy.num_players)} if policy.needs_seat else {}
     memory = policy.player.memory
     with FreshNoise(torch.zeros(deciders.sum(), 0)) as noise:
-        outputs = {"action": np.asarray(policy(obs, *legal, deterministic=greedy, **seat))}
+        outputs = {"action": np.asarray(policy(obs, *legal, **seat | {"deterministic": greedy}))}
     others |= seat
     if (next_memory := policy.player.memory) is not None:
         others["memory"] = (torch.zeros_like(next_memory) if memory is None else memory)[0].numpy()

@@ -40,7 +40,8 @@ def random_obs(space: Any, items: int, rng: np.random.Generator) -> Any:
 
 def stacked(space: Any, count: int, rng: np.random.Generator) -> Any:
     values = [random_obs(space, count, rng) for _ in range(count)]
-    return concatenate(space, values, create_empty_array(space, count))
+    batch: Any = create_empty_array(space, count)
+    return concatenate(space, values, batch)
 
 
 def reads_items(reader: Any) -> bool:

@@ -140,7 +140,7 @@ class TeamMasks(Limits):
         return action.flatten(1) + torch.tensor(self.form.action_space.start.ravel().tolist())
 
     def deciders(self, inputs: Arrays) -> np.ndarray:
-        return inputs["mask"].any(-1)
+        return np.asarray(inputs["mask"].any(-1))
 
 
 class Bounds(Limits):

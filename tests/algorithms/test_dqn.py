@@ -5,7 +5,7 @@ from gymnasium import spaces
 from scripts import DDPG, DQN, checkpoint, each, scalars, spy
 
 import dqn_mask
-from benchmark.judges import maze_return
+from benchmark.judges.exact import maze_return
 from envs.maze import MazeEnv
 from mask_tools import InputError
 from mask_tools.runs.replay import Ring

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from scripts import MASKED_PPO, PPO_BOUNDED, PPO_FULL, PPO_MASK, SELFPLAY, each, scalars, spy
 
 import ppo_mask
-from benchmark.judges import maze_return
+from benchmark.judges.exact import maze_return
 from envs.maze import MazeEnv
 from mask_tools import InputError, Step
 

@@ -11,8 +11,7 @@ from minimal_toys import ByMethod, register, run, same_weights, updates, weights
 from torch import nn, tensor
 from torch.testing import assert_close
 
-from benchmark import judges
-from benchmark.judges import minimal_policies
+from benchmark.judges import exact, minimal_policies
 from envs.maze import MazeEnv
 from minimal import acer_mask
 from minimal.acer_mask import Agent, Args, acer_losses, bias_correction, retrace, trust_region
@@ -166,7 +165,7 @@ def test_it_learns_the_shortest_ways_through_a_maze_and_not_with_a_learning_rate
 
     def exact_return(name, **flags):
         result = run(acer_mask, env_id, exp_name=name, num_envs=16, replay_ratio=4, **flags)
-        return judges.maze_return(minimal_policies.load(acer_mask, Path(result["run_dir"]), env), env)
+        return exact.maze_return(minimal_policies.load(acer_mask, Path(result["run_dir"]), env), env)
 
     assert exact_return("learner", total_timesteps=5000, learning_rate=0.01) == env.unwrapped.optimal_return()
     assert exact_return("control", learning_rate=0.0) < 2 * env.unwrapped.optimal_return()
