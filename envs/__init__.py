@@ -10,6 +10,7 @@ gym.register("MazeLocal-v0", "envs.maze:MazeEnv", kwargs={"view": "local"})
 gym.register("Harvest-v0", "envs.harvest:HarvestEnv")
 gym.register("Savings-v0", "envs.savings:SavingsEnv")
 gym.register("Machines-v0", "envs.machines:MachinesEnv")
+gym.register("Restock-v0", "envs.restock:RestockEnv")
 gym.register("Packing-v0", "envs.knapsack:KnapsackEnv")  # or-gymnasium has the name Knapsack
 gym.register("Crates-v0", "envs.crates:CratesEnv")
 gym.register("Cards-v0", "envs.cards:CardsEnv")

@@ -1,31 +1,32 @@
-"""PPO with a Beta policy, for continuous actions inside bounds that move with the state.
+"""PPO for continuous actions inside bounds that move with the state, alone or beside masked discrete choices.
 
     python extras/ppo_bounded.py
-    python extras/ppo_bounded.py --env-kwargs '{"wage": 0.2}'
+    python extras/ppo_bounded.py --env-id envs:Restock-v0  # pick a supplier, then how much of each product
 
-The policy chooses a `unit` action, from 0 to 1 in each dimension, which says where between the bounds to act.
-`grep BOUNDS: extras/ppo_bounded.py` lists what moving bounds add to plain PPO.
+An action is a Box, or a Tuple or Dict of discrete and Box parts that are chosen in order. For an amount the policy
+draws a `unit` action from a Beta, which says where between the bounds to act. A discrete part is one-hot, and its
+upper bounds are its mask. `grep -E 'BOUNDS:|MASK:' extras/ppo_bounded.py` lists what all this adds to plain PPO.
 """
 
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from gymnasium.spaces import Box, Discrete, Space, flatdim
+from gymnasium.spaces import Discrete, Space, flatdim
 from torch import Tensor, nn
-from torch.distributions import Beta
+from torch.distributions import Beta, Categorical
 
 sys.path.append(str(Path(__file__).parent.parent))  # finds mask_tools in a clone that is not installed
 
-from mask_tools import BoundedArgs, ObsNorm, Policy, RewardScale, Run, SavedRun, Step, bound_metrics, input_layer
+from mask_tools import MixedArgs, ObsNorm, Policy, RewardScale, Run, SavedRun, Step, bound_metrics, input_layer
 
 
 @dataclass
-class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkpoints and evaluation
+class Args(MixedArgs):  # MixedArgs has the flags for the env, wandb, checkpoints and evaluation
     algorithm = "ppo_bounded"  # names this script in its checkpoints
     # When a checkpoint is opened, these flags come from it, since they give its weights their meaning.
     network_flags = ("hidden_sizes", "cnn", "norm_obs", "norm_reward")
@@ -53,6 +54,23 @@ class Args(BoundedArgs):  # BoundedArgs has the flags for the env, wandb, checkp
     cnn: Literal["none", "chw", "hwc"] = "none"  # start with a small CNN, for channels first or last
     norm_obs: bool = True  # centre and scale observations by their running statistics
     norm_reward: bool = True  # divide rewards by the recent size of returns; the logs keep raw ones
+
+
+class CategoricalMasked(Categorical):
+    """A Categorical over the actions where `mask` is True. Both are (..., num_actions)."""
+
+    def __init__(self, logits: Tensor, mask: Tensor) -> None:
+        self.mask = mask
+        logits = logits + torch.where(mask, 0.0, -torch.inf)  # MASK: probability and gradient exactly 0
+        super().__init__(logits=logits, validate_args=False)  # `envs` has already raised if no action is legal
+
+    def sample(self) -> Tensor:  # type: ignore[override]
+        gumbel = -torch.log(-torch.log(torch.rand_like(self.logits).clamp(min=1e-20)))
+        return (self.logits + gumbel).argmax(-1)  # the Gumbel-max trick: exact, and quicker than torch's own
+
+    def entropy(self) -> Tensor:
+        logprobs = self.logits.nan_to_num(neginf=0.0)  # MASK: an illegal action adds 1 * 0, not 0 * -inf = NaN
+        return -(logprobs.exp() * logprobs).sum(-1)
 
 
 def rescale(unit: Tensor, bounds: Tensor) -> Tensor:
@@ -91,39 +109,81 @@ class Network(nn.Module):
 
 
 class Agent(nn.Module):
-    def __init__(self, obs_space: Space, action_space: Box, args: Args) -> None:
+    """Each of the action's `parts` has an actor, which sees the observation, the earlier parts and its own bounds."""
+
+    def __init__(self, obs_space: Space, parts: list[Space], args: Args) -> None:
         super().__init__()
-        size = flatdim(action_space)
+        self.is_discrete = [isinstance(part, Discrete) for part in parts]
+        self.sizes = [flatdim(part) for part in parts]
+        self.starts = [0, *accumulate(self.sizes[:-1])]  # where each part begins in an action
         self.normalise = ObsNorm(obs_space, args.norm_obs)
-        self.actor = Network(obs_space, 2 * size, 2 * size, args, std=0.01)
-        self.critic = Network(obs_space, 2 * size, 1, args, std=1.0)
-
-    def get_value(self, x: Tensor, bounds: Tensor) -> Tensor:
-        return self.critic(x, encode_bounds(bounds)).squeeze(-1)
-
-    def shapes(self, x: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
-        """The Beta's alpha - 1 and beta - 1, each (batch, action_size). Positive, so no density is infinite."""
-        outputs = self.actor(x, encode_bounds(bounds))
-        return outputs.clamp(-10, 8).exp().chunk(2, -1)  # the clamp keeps the Beta from becoming a point
-
-    def log_prob_and_entropy(self, x: Tensor, bounds: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
-        # BOUNDS: of the unit action. The width would cancel in the ratio, and its log is -inf where low == high.
-        a, b = self.shapes(x, bounds)
-        dist = Beta(1 + a, 1 + b, validate_args=False)
-        is_choice = bounds[:, 0] < bounds[:, 1]  # BOUNDS: a dimension of zero width would only add noise to the ratio
-        return (dist.log_prob(unit) * is_choice).sum(-1), (dist.entropy() * is_choice).sum(-1)
+        self.actor: Any = nn.ModuleList()
+        for is_discrete, size, start in zip(self.is_discrete, self.sizes, self.starts):
+            outputs = size if is_discrete else 2 * size  # logits, or the Beta's two shapes
+            self.actor.append(Network(obs_space, start + 2 * size, outputs, args, std=0.01))
+        self.critic = Network(obs_space, 2 * self.sizes[0], 1, args, std=1.0)
 
     @torch.no_grad()
-    def get_unit_action(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
-        """Unit actions (batch, action_size). Training, evaluation and `load` all act through this."""
-        a, b = self.shapes(self.normalise(obs), bounds)
+    def start_from(self, middle: Tensor) -> None:
+        """Puts each Beta's mode at `middle`, (action_size,), and narrows it near a bound to keep its mean close."""
+        # BOUNDS: from 0.5, each part would take half of a budget that is left, which starves the last ones.
+        for k, logit in enumerate(middle.logit().split(self.sizes)):
+            if not self.is_discrete[k]:
+                self.actor[k].mlp[-1].bias.copy_(torch.cat([logit.abs() + logit / 2, logit.abs() - logit / 2]))
+
+    def get_value(self, x: Tensor, bounds: Tensor) -> Tensor:
+        first = bounds[..., : self.sizes[0]]  # BOUNDS: the later ones depend on the action, which a value must not
+        return self.critic(x, encode_bounds(first)).squeeze(-1)
+
+    def distribution(self, k: int, x: Tensor, prefix: Tensor, bounds: Tensor) -> CategoricalMasked | Beta:
+        """Of part k. `prefix` (batch, starts[k]) holds the earlier parts, and `bounds` (batch, 2, sizes[k]) its own."""
+        outputs = self.actor[k](x, encode_bounds(prefix[:, None]), encode_bounds(bounds))
+        if self.is_discrete[k]:
+            return CategoricalMasked(outputs, bounds[:, 1] > 0)
+        a, b = outputs.clamp(-10, 8).exp().chunk(2, -1)  # the clamp keeps the Beta from becoming a point
+        return Beta(1 + a, 1 + b, validate_args=False)  # both above 1, so no density is infinite
+
+    def get_unit_action(self, k: int, x: Tensor, prefix: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
+        """Of part k, (batch, sizes[k])."""
+        dist = self.distribution(k, x, prefix, bounds)
+        if isinstance(dist, CategoricalMasked):
+            return nn.functional.one_hot(dist.mode if greedy else dist.sample(), self.sizes[k]).float()
         if greedy:
+            a, b = dist.concentration1 - 1, dist.concentration0 - 1
             return a / (a + b)  # the mode
         # BOUNDS: a Beta has no mass outside (0, 1). The margin only keeps float32 from rounding to log(0).
-        return Beta(1 + a, 1 + b, validate_args=False).sample().clamp(1e-6, 1 - 1e-6)
+        return dist.sample().clamp(1e-6, 1 - 1e-6)
 
-    def act(self, obs: Tensor, bounds: Tensor, greedy: bool = False) -> Tensor:
-        return rescale(self.get_unit_action(obs, bounds, greedy), bounds)
+    @torch.no_grad()
+    def get_action(self, obs: Tensor, bounds_after: Callable, greedy: bool = False) -> tuple[Tensor, Tensor]:
+        """Actions and unit actions, (batch, action_size). Training, evaluation and `load` all act through this."""
+        x = self.normalise(obs)
+        action = torch.zeros(obs.shape[0], 0, dtype=torch.float64, device=obs.device)
+        units = []
+        for k in range(len(self.sizes)):
+            bounds = bounds_after(action)  # BOUNDS: each env says what may follow its k parts so far
+            units.append(self.get_unit_action(k, x, action, bounds, greedy))
+            action = torch.cat([action, units[k] if self.is_discrete[k] else rescale(units[k], bounds)], -1)
+        return action, torch.cat(units, -1)
+
+    def act(self, obs: Tensor, bounds_after: Callable, greedy: bool = False) -> Tensor:
+        return self.get_action(obs, bounds_after, greedy)[0]
+
+    def log_prob_and_entropy(self, x: Tensor, all_bounds: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+        """Under the distributions that `get_action` had on its way to `units`, and summed over the parts."""
+        action = rescale(units, all_bounds)  # which leaves a legal one-hot as it is
+        logprobs, entropies = [], []
+        for k, (bounds, unit) in enumerate(zip(all_bounds.split(self.sizes, -1), units.split(self.sizes, -1))):
+            dist = self.distribution(k, x, action[:, : self.starts[k]], bounds)
+            if self.is_discrete[k]:
+                logprobs.append(dist.log_prob(unit.argmax(-1)))
+                entropies.append(dist.entropy())
+            else:
+                # BOUNDS: of the unit action. The width would cancel in the ratio, and its log is -inf at zero width.
+                is_choice = bounds[:, 0] < bounds[:, 1]  # BOUNDS: where there is none, a draw would only add noise
+                logprobs.append((dist.log_prob(unit) * is_choice).sum(-1))
+                entropies.append((dist.entropy() * is_choice).sum(-1))
+        return torch.stack(logprobs).sum(0), torch.stack(entropies).sum(0)
 
 
 def gae(steps: Step, rewards: Tensor, values: Tensor, next_values: Tensor, args: Args) -> Tensor:
@@ -153,7 +213,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: f
     for _ in range(args.update_epochs):
         for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
             mb = Batch(*(field[mb_inds] for field in batch))
-            # BOUNDS: those that were stored when sampling.
+            # BOUNDS: those that were stored when sampling, with the masks, for the env has moved on.
             newlogprob, entropy = agent.log_prob_and_entropy(mb.obs, mb.bounds, mb.unit_actions)
             logratio = newlogprob - mb.logprobs
             ratio = logratio.exp()
@@ -198,7 +258,8 @@ def train(args: Args) -> dict:
     with Run(args) as run:  # the folder, envs, seeds and logs; it saves however it ends
         args = run.args  # with a checkpoint's network_flags
         envs = run.envs  # holds the current `obs` and `bounds` as tensors; `step` moves on and returns the transition
-        agent = Agent(envs.obs_space, envs.action_space, args).to(run.device)
+        agent = Agent(envs.obs_space, envs.parts, args).to(run.device)
+        agent.start_from(envs.middle())
         agent.normalise.update(envs.obs)
         reward_scale = RewardScale(args.gamma, args.norm_reward)
         optimizer = torch.optim.Adam(agent.parameters(), lr=args.learning_rate, eps=1e-5, fused=True)
@@ -211,8 +272,9 @@ def train(args: Args) -> dict:
 
             rollout, chosen = [], []
             for _ in range(args.num_steps):
-                chosen.append(agent.get_unit_action(envs.obs, envs.bounds))
-                rollout.append(envs.step(rescale(chosen[-1], envs.bounds)))  # an env whose episode ends is reset
+                action, unit = agent.get_action(envs.obs, envs.bounds_after)
+                chosen.append(unit)
+                rollout.append(envs.step(action))  # BOUNDS: the step keeps those of all parts, concatenated
             # Its fields, such as obs, bounds, reward, next_obs, next_bounds and done, are (num_steps, num_envs, ...)
             steps = Step.stack(rollout)
             reward_scale.update(steps)
@@ -228,7 +290,7 @@ def train(args: Args) -> dict:
                 logprobs, _ = agent.log_prob_and_entropy(obs, bounds, units)
 
             metrics = update(agent, optimizer, Batch(obs, bounds, units, logprobs, values, advantages), frac, args)
-            metrics |= bound_metrics(steps.action, steps.bounds)
+            metrics |= bound_metrics(steps.action, steps.bounds, envs.parts)
             agent.normalise.update(steps.obs)  # only now, so that sampling and the update saw the same inputs
 
             returns = values + advantages
@@ -239,9 +301,9 @@ def train(args: Args) -> dict:
 
 
 def load(run_dir: str | Path, env: Any = None, best: bool = False) -> Policy:
-    """A trained `policy(obs, low, high)`, for observations and bounds as the env gives them."""
+    """A trained `policy(obs, low, high)`, or for an action of parts `policy(obs, env.conditional_action_mask)`."""
     saved = SavedRun(Args, run_dir, env, best)
-    return saved.policy(Agent(saved.obs_space, saved.action_space, saved.args))
+    return saved.policy(Agent(saved.obs_space, saved.parts, saved.args))
 
 
 def load_agent(run_dir: str | Path, env: Any = None, best: bool = False) -> tuple[Agent, Callable, Args]:

@@ -26,7 +26,7 @@ from mask_tools.networks.layers import ByComponent, input_layer
 from mask_tools.networks.obs_norm import ObsNorm
 from mask_tools.networks.reward_scale import RewardScale
 from mask_tools.reading.items import ItemSpace
-from mask_tools.runs.args import BoundedArgs, ConditionalArgs, GameArgs, ItemArgs, RunArgs, TeamArgs
+from mask_tools.runs.args import BoundedArgs, ConditionalArgs, GameArgs, ItemArgs, MixedArgs, RunArgs, TeamArgs
 from mask_tools.runs.checkpoints import read_checkpoint
 from mask_tools.runs.loading import Policy, SavedRun
 from mask_tools.runs.metrics import bound_metrics, mask_metrics
@@ -57,6 +57,7 @@ __all__ = [
     "JointActions",
     "MaskInInfo",
     "MaskPerPart",
+    "MixedArgs",
     "ObsNorm",
     "OldGym",
     "OpenSpiel",

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from mask_tools.reading.answers import Answers
 from mask_tools.reading.arrays import as_array
-from mask_tools.reading.forms import Conditional, Form
+from mask_tools.reading.forms import Bounded, Conditional, Form
 from mask_tools.stepping.envs import Envs
 
 
 class Player:
-    """`act` takes a batch of raw observations, then their masks or bounds, and gives actions. It may also name:
+    """`act` takes a batch of raw observations, then their masks or bounds, and gives actions. If it names the
+    bounds `bounds_after`, they are a function as in `Envs`. It may also name:
 
     - `greedy`, if it can sample too;
     - `seat`, as `Envs.seat` has it;
@@ -33,6 +34,8 @@ class Player:
     def __call__(self, obs: Tensor, legal: Tensor | Callable[[Tensor], Tensor], seat: Tensor) -> Tensor:
         if isinstance(self.form, Conditional) and not callable(legal):
             legal = Answers(self.form.actions, as_array(legal))
+        elif isinstance(self.form, Bounded) and "bounds_after" in self.parameters and not callable(legal):
+            legal = self.form.parts.lookup(legal)
         offered = {"greedy": self.greedy, "seat": seat * self.knows_seat, "memory": self.memory}
         action = self.agent.act(obs, legal, **{name: offered[name] for name in offered if name in self.parameters})
         if "memory" in self.parameters:
@@ -50,6 +53,8 @@ class Player:
         return action
 
     def legal_in(self, envs: Envs) -> Tensor | Callable[[Tensor], Tensor]:
+        if "bounds_after" in self.parameters:
+            return envs.bounds_after
         return envs.mask_after if isinstance(self.form, Conditional) else envs.mask
 
     def begin(self) -> None:

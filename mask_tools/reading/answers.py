@@ -1,4 +1,4 @@
-"""Collects conditional masks for a batch of envs, one part of the action after another."""
+"""Collects conditional masks and bounds for a batch of envs, one part of the action after another."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mask_tools.reading.actions import Actions
+from mask_tools.errors import InputError
+from mask_tools.reading.actions import EMPTY_MASK, Actions
 from mask_tools.reading.arrays import as_array
+from mask_tools.reading.parts import Method, Parts
 
 Ask = Callable[[list], list[np.ndarray]]  # from each env's prefix to its answer. A prefix of None asks nothing
 
@@ -33,3 +35,20 @@ class Answers:
                 self.mask[i, start : start + len(answer)] = answer
                 self.known[i] += len(answer)
         return torch.as_tensor(self.mask[:, start : start + self.actions.nvec[k]], device=prefix.device)
+
+
+class BoundAnswers:
+    """A script's `bounds_after` for one env, whose `conditional_action_mask` is `method`."""
+
+    def __init__(self, parts: Parts, method: Method) -> None:
+        self.parts = parts
+        self.method = method
+        self.mask = parts.unasked()[None]
+        self.chosen: list = []
+
+    def __call__(self, prefix: Tensor) -> Tensor:
+        if prefix.shape[1] in self.parts.index_at:
+            self.parts.ask(self.method, as_array(prefix)[0], self.mask[0], self.chosen)
+        if self.parts.parts[0].is_empty(self.mask):
+            raise InputError(EMPTY_MASK)
+        return self.parts.lookup(torch.as_tensor(self.mask, device=prefix.device))(prefix)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from mask_tools.errors import InputError
-from mask_tools.reading.places import look_up
+from mask_tools.reading.places import attribute, look_up
 
 BOUNDS_SOURCES = [
     "method:action_bounds",
@@ -19,28 +19,46 @@ BOUNDS_SOURCES = [
 ]
 
 
-def action_size(space: spaces.Space) -> int:
-    if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
-        raise InputError(f"bounds need a Box of floats as the action space. For {space} use ppo_mask.py")
+def is_continuous(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
+
+
+def action_size(space: Any) -> int:
+    if not is_continuous(space):
+        script = "extras/ppo_bounded.py" if isinstance(space, spaces.Tuple | spaces.Dict) else "ppo_mask.py"
+        raise InputError(f"bounds need a Box of floats as the action space. For {space} use {script}")
     return math.prod(space.shape)
 
 
-def parse_bounds(raw: Any, space: Any) -> np.ndarray:
+def parse_bounds(raw: Any, space: Any, finite: bool = True) -> np.ndarray:
     """A new array (2, action_size) from (low, high) or a Box. Scalars broadcast, and None is `space`'s own side."""
     bounds = np.empty((2, *space.shape))
     if isinstance(raw, spaces.Box):
         raw = raw.low, raw.high
     try:
         low, high = (raw["low"], raw["high"]) if isinstance(raw, dict) else raw
+        if isinstance(low, bool | np.bool_):
+            raise TypeError("a mask of two actions")
         bounds[0] = space.low if low is None else low
         bounds[1] = space.high if high is None else high
     except (KeyError, TypeError, ValueError):
         raise InputError(f"expected bounds (low, high) or a Box, of shape {space.shape}, found {raw!r}") from None
     bounds = bounds.reshape(2, -1)
     for i, (low, high) in enumerate(bounds.T.tolist()):
-        if not -math.inf < low <= high < math.inf:
+        if not (-math.inf < low <= high < math.inf if finite else low <= high):
             raise InputError(f"action dimension {i} has bounds [{low}, {high}]: they must be finite, low <= high")
     return bounds
+
+
+def cast_inside(action: np.ndarray, bounds: np.ndarray, space: Any) -> np.ndarray:
+    """The nearest value of the space's dtype inside the bounds, or just the nearest if it has none there."""
+    sent = action.astype(space.dtype)
+    if not all(low <= x <= high for x, low, high in zip(sent.tolist(), *bounds.tolist())):
+        low, high = bounds  # rounding to float32 can step over a bound, and spend a hair too much
+        sent = action.clip(low, high).astype(space.dtype)
+        inward = np.nextafter(sent, np.where(sent < low, np.inf, -np.inf).astype(sent.dtype))
+        sent = np.where(((sent < low) | (sent > high)) & (low <= inward) & (inward <= high), inward, sent)
+    return sent.reshape(space.shape)
 
 
 def look_up_bounds(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
@@ -53,11 +71,11 @@ def look_up_bounds(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) ->
     return look_up(source, env, obs, info)
 
 
-def find_bounds(env: gym.Env, obs: Any, info: dict[str, Any], wanted: str) -> str:
+def find_bounds(env: gym.Env, obs: Any, info: dict[str, Any], wanted: str, box: Any) -> str:
     """The source that holds the bounds after a reset."""
     places = BOUNDS_SOURCES if wanted == "auto" else [wanted]
     held = {place: look_up_bounds(place, env, obs, info) for place in places}
-    found = {place: parse_bounds(raw, env.action_space) for place, raw in held.items() if raw is not None}
+    found = {place: parse_bounds(raw, box) for place, raw in held.items() if raw is not None}
     if not found:
         raise InputError(
             f"no action bounds in {', '.join(places)}. reset() must give them too, not only step(). Name their place "
@@ -68,3 +86,11 @@ def find_bounds(env: gym.Env, obs: Any, info: dict[str, Any], wanted: str) -> st
     if not all(np.allclose(first, other, rtol=1e-6, atol=0) for other in others):
         raise InputError(f"the bounds in {' and '.join(found)} disagree: choose one with --bounds-source")
     return next(iter(found))
+
+
+def refuse_unread_constraints(env: Any) -> None:
+    if attribute(env, "action_constraints") is not None:
+        raise InputError(
+            "the env's action_constraints() would be ignored. Train with extras/ppo_bounded.py --env-wrapper "
+            "mask_tools:LinearConstraints, or ignore them on purpose by naming a --bounds-source"
+        )

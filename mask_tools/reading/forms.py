@@ -7,17 +7,26 @@ import numpy as np
 from gymnasium import spaces
 
 from mask_tools.errors import InputError
-from mask_tools.reading.actions import Actions
-from mask_tools.reading.answers import Answers
-from mask_tools.reading.bounds import action_size, find_bounds, look_up_bounds, parse_bounds
+from mask_tools.reading.actions import EMPTY_MASK, Actions
+from mask_tools.reading.answers import Answers, BoundAnswers
+from mask_tools.reading.bounds import (
+    action_size,
+    cast_inside,
+    find_bounds,
+    look_up_bounds,
+    parse_bounds,
+    refuse_unread_constraints,
+)
 from mask_tools.reading.items import ItemObservations
 from mask_tools.reading.masks import conditional_mask, conditional_method, find_mask, read_mask
 from mask_tools.reading.observations import Observations
-from mask_tools.reading.places import BOUNDS_KEYS, look_up
+from mask_tools.reading.part_sources import find_sources, first_bounds, flat_bounds
+from mask_tools.reading.parts import Method, Parts, has_parts
+from mask_tools.reading.places import BOUNDS_KEYS, MASK_KEYS, look_up
 from mask_tools.reading.teams import TeamActions, TeamObservations
 
 if TYPE_CHECKING:
-    from mask_tools.runs.args import BoundedArgs, ConditionalArgs, ItemArgs, RunArgs
+    from mask_tools.runs.args import BoundedArgs, ConditionalArgs, ItemArgs, MixedArgs, RunArgs
 
 Info = dict[str, Any]
 
@@ -196,17 +205,22 @@ class Team(Form):
 class Bounded(Form):
     """The bounds (2, action_size) of a continuous action, in float64."""
 
+    asks = False  # whether a part's bounds depend on the parts before it
+
     def __init__(self, observation_space: Any, action_space: Any, source: str, args: "BoundedArgs") -> None:
         super().__init__(observation_space, action_space, source, args)
         self.nvec = []
         self.outputs = action_size(action_space)
+        self.parts = Parts(action_space)
         self.observations = Observations(observation_space, source, BOUNDS_KEYS)
         self.fixed: bytes | None = None  # the Box's first bounds, under --bounds-source none
 
     @classmethod
     def find(cls, env: Any, obs: Any, info: Info, args: "BoundedArgs") -> str:
         action_size(env.action_space)  # which refuses any other space than a Box of floats
-        return find_bounds(env, obs, info, args.bounds_source)
+        if args.bounds_source == "auto":
+            refuse_unread_constraints(env)
+        return find_bounds(env, obs, info, args.bounds_source, env.action_space)
 
     def read(self, env: Any, obs: Any, info: Info) -> tuple[np.ndarray, np.ndarray]:
         raw = look_up_bounds(self.source, env, obs, info)
@@ -228,14 +242,54 @@ class Bounded(Form):
         return bool(((low - rounding <= actions) & (actions <= high + rounding)).all())
 
     def to_env(self, action: np.ndarray, legal: np.ndarray) -> Any:
-        """The nearest value of the space's dtype inside the bounds, or just the nearest if it has none there."""
-        low, high = legal
-        sent = action.clip(low, high).astype(self.action_space.dtype)
-        outside = (sent < low) | (sent > high)  # rounding to float32 can step over a bound, and spend a hair too much
-        if outside.any():
-            inward = np.nextafter(sent, np.where(sent < low, np.inf, -np.inf).astype(sent.dtype))
-            sent = np.where(outside & (low <= inward) & (inward <= high), inward, sent)
-        return sent.reshape(self.action_space.shape)
+        return cast_inside(action, legal, self.action_space)
+
+
+class Mixed(Bounded):
+    """A Tuple or Dict of discrete and Box parts, with their masks and bounds as `reading.parts` lays them out.
+
+    The source is a method that is asked for each part in turn, or "MASK_SOURCE and BOUNDS_SOURCE". Of the method,
+    `read` asks only for the first part.
+    """
+
+    def __init__(self, observation_space: Any, action_space: Any, source: str, args: "MixedArgs") -> None:
+        Form.__init__(self, observation_space, action_space, source, args)
+        self.parts = Parts(action_space)
+        self.nvec = []
+        self.outputs = self.parts.size
+        self.sources = source.split(" and ")
+        self.asks = len(self.sources) == 1
+        named = [source.removeprefix("obs:") for source in self.sources if source.startswith("obs:")]
+        self.observations = Observations(observation_space, source, (*MASK_KEYS, *BOUNDS_KEYS, *named))
+
+    @classmethod
+    def find(cls, env: Any, obs: Any, info: Info, args: "BoundedArgs") -> str:
+        if args.bounds_source == "auto":
+            refuse_unread_constraints(env)
+        return find_sources(Parts(env.action_space), env, obs, info, args.mask_source, args.bounds_source)
+
+    def read(self, env: Any, obs: Any, info: Info) -> tuple[np.ndarray, np.ndarray]:
+        return self.observations.convert(obs), first_bounds(self.parts, self.source, env, obs, info)
+
+    def parse(self, raw: Any) -> np.ndarray:
+        if self.asks:
+            raise InputError("this policy asks for each part's mask or bounds: give it env.conditional_action_mask")
+        bounds = flat_bounds(self.parts, *raw)
+        if not self.has_choice(bounds[None]).all():
+            raise InputError(EMPTY_MASK)
+        return bounds
+
+    def asker(self, method: Method) -> BoundAnswers:
+        return BoundAnswers(self.parts, method)
+
+    def has_choice(self, legal: np.ndarray) -> np.ndarray:
+        return ~np.any([np.zeros(len(legal), bool), *(part.is_empty(legal) for part in self.parts.discrete)], 0)
+
+    def to_env(self, action: np.ndarray, legal: np.ndarray) -> Any:
+        return self.parts.to_env(action, legal)
+
+    def describe(self) -> str:
+        return f"{super().describe()}\nthe parts are chosen in the order {[part.name for part in self.parts.parts]}"
 
 
 FORMS: dict[str, type[Form]] = {
@@ -245,3 +299,7 @@ FORMS: dict[str, type[Form]] = {
     "team": Team,
     "bounded": Bounded,
 }
+
+
+def form_of(args: "RunArgs", action_space: Any) -> type[Form]:
+    return Mixed if args.takes_parts and has_parts(action_space) else FORMS[args.form]

@@ -16,6 +16,7 @@ class RunArgs:
     network_flags: ClassVar[tuple[str, ...]] = ()  # these give stored weights their meaning, so stored values count
     form: ClassVar[str] = "masked"  # how envs are read: a key of `reading.forms.FORMS`
     takes_games: ClassVar[bool] = False
+    takes_parts: ClassVar[bool] = False  # actions that are a Tuple or Dict of discrete and Box parts
 
     exp_name: str = "masked-rl"  # name of the experiment, part of the run's name
     seed: int = 1  # the same seed gives the same run on a CPU
@@ -106,3 +107,11 @@ class BoundedArgs(RunArgs):
     mask_indices: Suppress[bool] = False
     end_on_empty_mask: Suppress[bool] = False
     eval_unmasked: Suppress[bool] = False
+
+
+@dataclass
+class MixedArgs(BoundedArgs):
+    """Also takes a Tuple or Dict of discrete and Box parts, whose masks and bounds may depend on earlier parts."""
+
+    takes_parts = True
+    mask_source: str = "auto"  # of an action's parts: auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME

@@ -12,7 +12,7 @@ from mask_tools.evaluating.player import Player
 from mask_tools.evaluating.probes import require_same_actions
 from mask_tools.evaluating.ranges import RangeWatch
 from mask_tools.reading.arrays import as_array
-from mask_tools.reading.forms import FORMS, Bounded, Conditional
+from mask_tools.reading.forms import Bounded, Conditional, Mixed, form_of
 from mask_tools.runs.args import RunArgs
 from mask_tools.runs.checkpoints import load_part, read_checkpoint
 from mask_tools.runs.spaces import from_plain, same_spaces
@@ -36,17 +36,25 @@ class SavedRun(Generic[Args]):
             )
         observation_space, action_space = map(from_plain, self.checkpoint["spaces"]) if env is None else spaces_of(env)
         self.action_space: Any = action_space
-        self.form = FORMS[self.args.form](observation_space, self.action_space, self.checkpoint["source"], self.args)
+        form = form_of(self.args, action_space)
+        self.form = form(observation_space, self.action_space, self.checkpoint["source"], self.args)
         self.obs_space = self.form.observations.space
         self.nvec = self.form.nvec
         self.num_players: int = self.checkpoint["num_players"]
+
+    @property
+    def parts(self) -> list[Any]:
+        """As `Envs.parts`."""
+        assert isinstance(self.form, Bounded), "only a script with BoundedArgs has parts"
+        return self.form.parts.spaces
 
     def policy(self, agent: nn.Module) -> "Policy":
         """Loads the weights into `agent`, and refuses one that acts differently with them than it did in training."""
         load_part(agent, self.checkpoint["state"]["agent"], self.checkpoint)
         if same_spaces(self.checkpoint["spaces"], self.form):
             require_same_actions(agent, self.form, self.checkpoint["probes"])
-        return (BoundedPolicy if isinstance(self.form, Bounded) else Policy)(agent.eval(), self)
+        kind = {Bounded: BoundedPolicy, Mixed: MixedPolicy}.get(type(self.form), Policy)
+        return kind(agent.eval(), self)
 
 
 class Policy:
@@ -113,3 +121,18 @@ class BoundedPolicy(Policy):
 
     def __call__(self, obs: Any, low: Any, high: Any, deterministic: bool | None = None) -> Any:  # type: ignore[override]
         return self.act(obs, self.form.parse((low, high)), deterministic)
+
+
+class MixedPolicy(Policy):
+    """`policy(obs, env.conditional_action_mask)` gives one action, as a tuple or a dict of its parts.
+
+    For an env without that method it is `policy(obs, mask, low, high)`. What is left out is the action space's own.
+    """
+
+    form: Mixed
+
+    def __call__(  # type: ignore[override]
+        self, obs: Any, mask: Any, low: Any = None, high: Any = None, deterministic: bool | None = None
+    ) -> Any:
+        legal = self.form.asker(mask) if callable(mask) else self.form.parse((mask, (low, high)))
+        return self.act(obs, legal, deterministic)

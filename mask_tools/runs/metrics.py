@@ -1,9 +1,11 @@
 """The statistics about masks and bounds that scripts log. Nothing is learned from them."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
+from gymnasium.spaces import Discrete, Space, flatdim
 from torch import Tensor
 
 SAMPLE = 256  # states that masks/illegal_probability is worked out for, since it costs a softmax
@@ -26,8 +28,15 @@ def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor
     }
 
 
-def bound_metrics(actions: Tensor, bounds: Tensor) -> Metrics:
-    """The share of actions (..., size) that lie on their bounds (..., 2, size), in dimensions that leave a choice."""
+def bound_metrics(actions: Tensor, bounds: Tensor, parts: Sequence[Space] = ()) -> Metrics:
+    """The share of amounts (..., size) that lie on their bounds (..., 2, size), in dimensions that leave a choice.
+
+    With the `parts` of a mixed action, also the share of the discrete parts' values that are legal.
+    """
     low, high = bounds.unbind(-2)
+    one_hot = [isinstance(part, Discrete) for part in parts for _ in range(flatdim(part))]
+    is_discrete = torch.tensor(one_hot or [False], device=bounds.device)
+    is_choice = (low < high) & ~is_discrete
     on_bound = torch.minimum(actions - low, high - actions) <= 1e-7 * (high - low)
-    return {"bounds/on_bound_share": (on_bound & (low < high)).sum() / (low < high).sum().clamp(min=1)}
+    metrics = {"bounds/on_bound_share": (on_bound & is_choice).sum() / is_choice.sum().clamp(min=1)}
+    return metrics | ({"masks/legal_share": high[..., is_discrete].mean()} if any(one_hot) else {})

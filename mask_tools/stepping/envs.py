@@ -17,7 +17,7 @@ from mask_tools.errors import DOCTOR, IllegalAction, InputError
 from mask_tools.reading.actions import EMPTY_MASK, KEEP_THE_LARGEST
 from mask_tools.reading.answers import Answers
 from mask_tools.reading.arrays import as_array
-from mask_tools.reading.forms import Conditional, Form
+from mask_tools.reading.forms import Bounded, Conditional, Form
 from mask_tools.runs.args import RunArgs
 from mask_tools.runs.limits import check_sizes
 from mask_tools.stepping.building import make_stepper
@@ -26,6 +26,7 @@ from mask_tools.stepping.transitions import Decisions, Outcomes, Step, Waiting, 
 from mask_tools.stepping.workers import GRACE_SECONDS, Worker
 
 TRAINING, EVALUATION, BUILDING = range(3)  # the last number of a seed, which keeps the seeds of each purpose apart
+MIDDLE_STATES = 4  # of the first envs, that `middle` takes the mean over
 NO_NEXT_MASK = (
     "a time limit cut the episode, and its last state has no legal action or none can be read, so its value is not "
     "known. Give that state's mask in the observation or info, to each player of a game. If it is a dead end, report "
@@ -141,6 +142,29 @@ class Envs:
         mask = self.answers(prefix)
         self.mask = self.tensor(self.now.legal)
         return mask
+
+    @property
+    def parts(self) -> list[spaces.Space]:
+        """The Discrete and Box parts of an action, in the order in which they are chosen. A Box alone is one part."""
+        assert isinstance(self.form, Bounded), "only a script with BoundedArgs has parts"
+        return self.form.parts.spaces
+
+    def bounds_after(self, prefix: Tensor) -> Tensor:
+        """The bounds (num_envs, 2, size) of the part that follows those in `prefix`, (num_envs, their sizes).
+
+        A discrete part is one-hot, with its mask for the upper bounds. Ask for the parts in their order.
+        """
+        assert isinstance(self.form, Bounded), "only a script with BoundedArgs has parts"
+        if self.form.asks and self.form.parts.index_at.get(prefix.shape[1]):  # the first came with the state
+            self.now.legal[:] = self.map("bounds_after", as_array(prefix))
+            self.mask = self.tensor(self.now.legal)
+        return self.form.parts.lookup(self.mask)(prefix)
+
+    def middle(self) -> Tensor:
+        """(action_size,): the middle of the legal actions, from 0 to 1 between the bounds of each amount."""
+        assert isinstance(self.form, Bounded), "only a script with BoundedArgs has parts"
+        found = self.map("middle", range(MIDDLE_STATES)) if self.form.asks else [np.full(self.form.outputs, 0.5)]
+        return self.tensor(np.mean(found, 0, np.float32))
 
     def step(self, action: Tensor, logprob: Tensor | None = None) -> Step:
         """`logprob` comes back with the action's transition, which in a game may be many steps later."""

@@ -7,6 +7,8 @@ import numpy as np
 from mask_tools.errors import InputError
 from mask_tools.reading.arrays import as_reward
 from mask_tools.reading.masks import conditional_mask, conditional_method
+from mask_tools.reading.middle import find_middle
+from mask_tools.reading.part_sources import method_of
 from mask_tools.stepping.stepper import Ending, Report, Stepper
 
 MOST_IDLE_STEPS = 1000  # in a row, in which no agent of a team has anything to decide
@@ -21,6 +23,7 @@ class Single(Stepper):
         self.total = 0.0
         self.length = 0
         self.method: Any = None  # that gives conditional masks
+        self.chosen: list[Any] = []  # the parts of a mixed action so far
         return Report(self.obs, self.legal)
 
     def advance(self, action: np.ndarray) -> Report:
@@ -55,3 +58,12 @@ class Single(Stepper):
         start = actions.offsets[len(prefix)]
         self.legal[start : start + len(answer)] = answer  # to show, should the env report the action
         return answer
+
+    def bounds_after(self, prefix: np.ndarray) -> np.ndarray:
+        """Of a whole mixed action, with those of the part that follows `prefix` filled in."""
+        self.method = self.method or method_of(self.env, self.form.source)
+        self.form.parts.ask(self.method, prefix, self.legal, self.chosen)  # type: ignore[attr-defined]
+        return self.legal
+
+    def middle(self, _: int) -> np.ndarray:
+        return find_middle(self.form.parts, method_of(self.env, self.form.source))  # type: ignore[attr-defined]

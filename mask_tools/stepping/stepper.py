@@ -9,7 +9,7 @@ import numpy as np
 from mask_tools.errors import IllegalAction, InputError
 from mask_tools.reading.arrays import as_scalar
 from mask_tools.reading.complaints import complaints
-from mask_tools.reading.forms import FORMS, Form, Info
+from mask_tools.reading.forms import Form, Info, form_of
 from mask_tools.reading.places import attribute
 from mask_tools.runs.args import RunArgs
 from mask_tools.stepping.making import seed_globals
@@ -88,7 +88,7 @@ class Stepper:
             raise InputError("reset does not return (obs, info), as in the old gym API")
         obs, self.info = self.in_order(answer)
         if not hasattr(self, "form"):
-            form = FORMS[self.args.form]
+            form = form_of(self.args, self.action_space)
             space = getattr(self.env, "single_observation_space", self.env.observation_space)
             self.form = form(space, self.action_space, form.find(self.env, obs, self.info, self.args), self.args)
         self.turns_seen = {}

@@ -116,7 +116,7 @@ def test_bounds_that_disagree_ask_which(script, tmp_path, monkeypatch):
 @pytest.mark.parametrize("blind", [False, True])
 def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(script, blind, tmp_path, monkeypatch):
     if blind:
-        monkeypatch.setattr(script.module, "encode_bounds", lambda bounds: torch.zeros(*bounds.shape[:-2], 4))
+        monkeypatch.setattr(script.module, "encode_bounds", lambda bounds: torch.zeros(bounds.shape).flatten(-2))
     flags = (
         {"total_timesteps": 5000, "learning_starts": 500}
         if script is DDPG
@@ -138,14 +138,13 @@ def test_ddpgs_target_action_is_valued_beside_the_next_states_bounds(tmp_path, m
 
 def test_in_ppo_a_dimension_of_zero_width_adds_nothing_to_the_ratio_or_the_entropy():
     module = PPO_BOUNDED.module
-    agent = module.Agent(spaces.Discrete(1), spaces.Box(-np.inf, np.inf, (2,), np.float64), module.Args())
+    agent = module.Agent(spaces.Discrete(1), [spaces.Box(-np.inf, np.inf, (2,), np.float64)], module.Args())
     obs = torch.zeros(1).long()
     bounds = torch.tensor([[[3.0, 1.7e9], [3.0, 1.7e9 + 1]]], dtype=torch.float64)  # narrow, but a choice
-    unit = agent.get_unit_action(obs, bounds)
+    action, unit = agent.get_action(obs, lambda prefix: bounds)
     logprob, entropy = agent.log_prob_and_entropy(obs, bounds, unit)
-    second = scipy.stats.beta(*(1 + shape[0, 1].item() for shape in agent.shapes(obs, bounds)))
+    dist = agent.distribution(0, obs, action[:, :0], bounds)
+    second = scipy.stats.beta(dist.concentration1[0, 1].item(), dist.concentration0[0, 1].item())
     assert [logprob.item(), entropy.item()] == pytest.approx([second.logpdf(unit[0, 1]), second.entropy()], abs=1e-5)
     (logprob + entropy).backward()
-    assert agent.act(obs, bounds)[0, 0] == 3 and all(
-        weight.grad.isfinite().all() for weight in agent.actor.parameters()
-    )
+    assert action[0, 0] == 3 and all(weight.grad.isfinite().all() for weight in agent.actor.parameters())

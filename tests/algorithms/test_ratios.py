@@ -12,7 +12,7 @@ FLAGS = {"learning_rate": 0.0, "total_timesteps": 96, "num_envs": 4, "num_steps"
 OWN_FLAGS = {
     # A move that waits into the next rollout meets newer statistics there, and its ratio rightly says so.
     "ppo_selfplay_mask": {"norm_obs": False},
-    "ppo_bounded": {"env_id": "toy_envs:Bounded"},
+    "ppo_bounded": {"env_id": "envs:Restock-v0"},
 }
 each_ppo = pytest.mark.parametrize("path", PATHS, ids=lambda path: str(path.relative_to(ROOT)))
 
@@ -29,9 +29,7 @@ def ratios_of(path, source, folder, monkeypatch):
 
 
 def without_the_mask_in_the_update(source):
-    """Only the update computes gradients. The script for bounds has no mask, so there it loses its bounds."""
-    if "class CategoricalMasked" not in source:
-        return source.replace("mb.bounds, mb.unit_actions", "0 * mb.bounds, mb.unit_actions")
+    """Only the update computes gradients."""
     removal = "        mask = torch.ones_like(mask) if torch.is_grad_enabled() else mask\n"
     return re.sub(r"(?m)^        self\.mask = mask\b", lambda line: removal + line[0], source)
 
