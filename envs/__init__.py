@@ -15,6 +15,7 @@ gym.register("Packing-v0", "envs.knapsack:KnapsackEnv")  # or-gymnasium has the 
 gym.register("Crates-v0", "envs.crates:CratesEnv")
 gym.register("Cards-v0", "envs.cards:CardsEnv")
 pettingzoo.register("aec", "CardsAEC-v0", "envs.cards:CardsAEC")
+pettingzoo.register("aec", "TicTacToe-v0", "envs.tictactoe:TicTacToe")
 # The adapter checks its own use, and each wrapper would slow it down.
 UNWRAPPED: dict[str, Any] = {"disable_env_checker": True, "order_enforce": False}
 for size in (4, 10, 16, 24):

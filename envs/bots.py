@@ -4,7 +4,7 @@
     python -m mask_tools.play --env-id envs:CardsAEC-v0 --players envs.bots:shed_lowest random
 
 The Connect Four players read PettingZoo's observation: (6, 7, 2) with the top row first, the mover's stones in plane 0.
-Among equally good columns they draw from `rng`, which Versus and a match supply.
+They read OpenSpiel's too. Among equally good columns they draw from `rng`, which Versus and a match supply.
 """
 
 from typing import Any
@@ -26,6 +26,9 @@ BOTTOM_ROW = int(CELL_BITS[-1].sum())
 def bitboards(obs: Any) -> tuple[int, int]:
     """The mover's stones, and the opponent's."""
     planes = np.asarray(obs["observation"] if isinstance(obs, dict) else obs)
+    if planes.shape == (3, ROWS, COLUMNS):  # OpenSpiel's: the bottom row first, and a plane for each seat
+        mover = int(planes[0].sum() > planes[1].sum())
+        planes = np.stack([planes[mover], planes[1 - mover]], -1)[::-1]
     if planes.shape != (ROWS, COLUMNS, 2):
         raise ValueError(f"a Connect Four board has the shape {(ROWS, COLUMNS, 2)}, not {planes.shape}")
     return int(CELL_BITS[planes[..., 0] == 1].sum()), int(CELL_BITS[planes[..., 1] == 1].sum())
@@ -99,6 +102,11 @@ def search(obs: Any, mask: Any, depth: int, rng: np.random.Generator | None = No
 def depth_4(obs: Any, mask: Any, rng: np.random.Generator | None = None) -> int:
     """Connect Four: sees every forced win or loss within two moves of each side, and has no other knowledge."""
     return search(obs, mask, 4, rng)
+
+
+def depth_6(obs: Any, mask: Any, rng: np.random.Generator | None = None) -> int:
+    """Connect Four: the same, within three moves of each side."""
+    return search(obs, mask, 6, rng)
 
 
 def shed_lowest(obs: Any, mask: Any) -> int:

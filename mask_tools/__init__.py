@@ -26,12 +26,22 @@ from mask_tools.networks.layers import ByComponent, input_layer
 from mask_tools.networks.obs_norm import ObsNorm
 from mask_tools.networks.reward_scale import RewardScale
 from mask_tools.reading.items import ItemSpace
-from mask_tools.runs.args import BoundedArgs, ConditionalArgs, GameArgs, ItemArgs, MixedArgs, RunArgs, TeamArgs
+from mask_tools.runs.args import (
+    BoundedArgs,
+    ConditionalArgs,
+    GameArgs,
+    ItemArgs,
+    MixedArgs,
+    RunArgs,
+    SearchArgs,
+    TeamArgs,
+)
 from mask_tools.runs.checkpoints import read_checkpoint
 from mask_tools.runs.loading import Policy, SavedRun
 from mask_tools.runs.metrics import bound_metrics, mask_metrics
 from mask_tools.runs.replay import ReplayBuffer
 from mask_tools.runs.run import Run
+from mask_tools.searching.positions import Position
 from mask_tools.stepping.envs import Envs
 from mask_tools.stepping.making import make_env
 from mask_tools.stepping.transitions import Step
@@ -63,11 +73,13 @@ __all__ = [
     "OpenSpiel",
     "PlayerRows",
     "Policy",
+    "Position",
     "ReplayBuffer",
     "RewardScale",
     "Run",
     "RunArgs",
     "SavedRun",
+    "SearchArgs",
     "Step",
     "TakeTurns",
     "Team",

@@ -24,6 +24,7 @@ from mask_tools.checks.places import State
 from mask_tools.checks.plan import SELF_PLAY, Doubt, Plan, Refusal, Report, adapter
 from mask_tools.checks.random_play import OldApi, Player, first_state, play
 from mask_tools.checks.readings import sizes_of
+from mask_tools.checks.search import with_search
 from mask_tools.errors import InputError, errors_as_messages, refuse_repeated_wrappers
 from mask_tools.reading.actions import MOST_ACTIONS
 from mask_tools.reading.items import ItemObservations, varies
@@ -215,6 +216,10 @@ def main(args: Args) -> None:
         plan.try_out(min(report.steps, TRIAL_STEPS))
     except Refusal as refusal:
         sys.exit(f"error: {refusal}")
+    with redirect_stdout(sys.stderr):
+        search = with_search(plan) if report.steps >= TRIAL_STEPS else None  # a slow env is no use to a search
+    if search:
+        print(f"Nothing seems hidden or left to chance, so a search may play much better: {search.command()}")
     print("This command ran for a few steps, and trains the env:")
     print(plan.command())
 

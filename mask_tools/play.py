@@ -37,6 +37,7 @@ class Args:
     seed: int | None = None  # the same seed gives the same match (None: 1, or new deals for a human)
     sample: bool = False  # saved runs draw their actions; by default each plays as it did best in its evaluation
     greedy: bool = False  # saved runs take their likeliest actions
+    simulations: int = 200  # of the search for each move of a run of alphazero_mask.py (0: its network alone)
     random_moves: int = 0  # open each game with this many random moves, so that deterministic players meet variety
     max_moves: int = 10_000  # cut a game here, and judge it by the returns so far
     render: bool = False  # show a human the game's own text rendering, which may include hidden cards
@@ -162,6 +163,7 @@ def match(
     seed: int = 1,
     *,
     sample: bool | None = None,
+    simulations: int = Args.simulations,
     random_moves: int = 0,
     max_moves: int = Args.max_moves,
     render: bool = False,
@@ -174,16 +176,16 @@ def match(
     seats = [Seat(game, agent, mask_source) for agent in game.possible_agents]
     if len(players) not in (2, len(seats)):
         raise PlayError(f"give two players, or one for each of the game's {len(seats)} seats, not {len(players)}")
-    if min(games, max_moves) < 1 or min(seed, random_moves) < 0:
-        raise PlayError("--games and --max-moves must be at least 1, and --seed and --random-moves at least 0")
+    if min(games, max_moves) < 1 or min(seed, random_moves, simulations) < 0:
+        raise PlayError("--games and --max-moves must be at least 1, and the other numbers at least 0")
     lineup = [*players, *[players[-1]] * (len(seats) - len(players))]
     if lineup.count("human") > 1:
         raise PlayError("only one seat can be a human's, or each would see the other's cards: name human first, once")
     has_human = "human" in lineup
     lineup = [Human(game, render) if player == "human" else player for player in lineup]
     tables = [
-        {seat.agent: Player(player, seat, sample) for player, seat in zip(lineup, seats[first:] + seats[:first])}
-        for first in range(len(seats))
+        {seat.agent: Player(player, seat, sample, simulations) for player, seat in zip(lineup, order)}
+        for order in (seats[first:] + seats[:first] for first in range(len(seats)))
     ]
     if mask_indices or any(player.takes_lists for player in tables[0].values()):
         for seat in seats:
@@ -225,7 +227,7 @@ def main(args: Args) -> Results:
     if args.render and "ansi" not in getattr(game, "metadata", {}).get("render_modes", ["ansi"]):
         raise PlayError(f"{args.env_id} has no text rendering of its own: leave out --render")
     sample = args.sample if args.sample or args.greedy else None
-    names = ("random_moves", "max_moves", "render", "mask_source", "mask_indices")
+    names = ("simulations", "random_moves", "max_moves", "render", "mask_source", "mask_indices")
     with closing(game):
         results = match(game, args.players, args.games, seed, sample=sample, **{n: getattr(args, n) for n in names})
     print(f"{args.players[0]} against {', '.join(args.players[1:])}, seed {seed}\n{results}")

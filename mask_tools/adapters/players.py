@@ -1,7 +1,8 @@
 """The players of a game, for Versus and for matches. A player is named as one of:
 
 random           uniform among the legal actions
-module:function  called as function(obs, mask); parameters `rng` and `seat` get a seeded generator and the seat's index
+module:function  called as function(obs, mask); parameters `rng`, `seat` and `game` get a seeded generator, the seat's
+                 index and the AEC env, which must be left as it is
 module:Class     an instance for each seat, called in the same way; its reset() is called before each game
 MODULE:RUN_DIR   what that script's `load` makes of the run, or of RUN_DIR/best.pt
 """
@@ -106,9 +107,10 @@ class Player:
     """A policy in one seat, whose moves are checked. Each seat has its own, since a policy may have a memory.
 
     `sample` says whether it draws its actions or takes the likeliest. With None, a saved run plays as it was judged.
+    A run that can search does so with `simulations`, if they are above 0.
     """
 
-    def __init__(self, policy: str | Policy, seat: Seat, sample: bool | None = None) -> None:
+    def __init__(self, policy: str | Policy, seat: Seat, sample: bool | None = None, simulations: int = 0) -> None:
         self.seat = seat
         self.name = policy if isinstance(policy, str) else getattr(policy, "__name__", type(policy).__name__)
         try:
@@ -119,11 +121,12 @@ class Player:
         self.is_saved_run = isinstance(self.policy, loading.Policy)
         self.takes_lists = isinstance(self.policy, loading.Policy) and self.policy.args.mask_indices
         self.sample = sample
+        self.simulations = simulations if isinstance(self.policy, loading.SearchPolicy) else 0
 
     def reset(self, rng: np.random.Generator) -> None:
         if hasattr(self.policy, "reset"):
             self.policy.reset()
-        offered = {"rng": rng, "seat": self.seat.index}
+        offered = {"rng": rng, "seat": self.seat.index, "game": self.seat.game}
         if self.sample is not None:
             offered["deterministic"] = not self.sample
         self.keywords = {name: value for name, value in offered.items() if name in self.parameters}
@@ -131,6 +134,8 @@ class Player:
             self.torch_state = torch.Generator().manual_seed(int(rng.spawn(1)[0].integers(2**31))).get_state()
 
     def choose(self, obs: Any, mask: Any) -> Any:
+        if self.simulations:
+            return self.policy.search(self.seat.game, self.simulations)  # type: ignore[attr-defined]
         if not self.is_saved_run:
             return self.policy(obs, mask, **self.keywords)
         # It samples from torch's global generator, but must follow the game's seed and leave the learner's draws alone.

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from mask_tools.errors import InputError
-from mask_tools.evaluating.episodes import Arena, Plays, Scores, global_generators_kept, rank_of, summarise
+from mask_tools.evaluating.episodes import Arena, Plays, Scores, rank_of, summarise
 from mask_tools.evaluating.player import Player, in_eval_mode
 from mask_tools.files import replacing
 from mask_tools.reading.arrays import as_array
 from mask_tools.stepping.envs import EVALUATION, TRAINING, Envs
+from mask_tools.stepping.making import global_generators_kept
 from mask_tools.stepping.stepper import Episode
 
 NOT_THE_SAME = (
@@ -28,7 +29,7 @@ class FirstLegal:
     def begin(self) -> None:
         pass
 
-    def act_in(self, envs: Envs) -> Tensor:
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
         return envs.mask.byte().argmax(-1, keepdim=True)
 
 
@@ -41,7 +42,7 @@ def attempt(envs: Envs, first: int, count: int, player: Plays, number: int = 0) 
     actions = []
     ended: dict[int, Episode] = {}
     while not ended.keys() >= set(range(count)):
-        action = player.act_in(envs)
+        action = player.act_in(envs, np.ones(envs.num_envs, bool))
         actions.append(as_array(action))
         envs.episodes.clear()
         envs.step(action)

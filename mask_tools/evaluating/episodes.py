@@ -1,12 +1,9 @@
 """Plays evaluation episodes on problems that training has not seen, and sums them up."""
 
-import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mask_tools.stepping.envs import BUILDING, EVALUATION, Envs
@@ -20,19 +17,8 @@ Scores = dict[str, Any]  # keys of result.json
 class Plays(Protocol):
     def begin(self) -> None: ...
 
-    def act_in(self, envs: Envs) -> Tensor: ...
-
-
-@contextmanager
-def global_generators_kept() -> Iterator[None]:
-    """An evaluation reseeds them, which must not disturb training."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # any other GPU would be woken
-    with torch.random.fork_rng(in_use):
-        yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
+        """An action for each env. A slow player may give just any legal one where it is not `wanted`."""
 
 
 class Arena:
@@ -68,7 +54,7 @@ class Arena:
             if envs.batched or self.draws_when_built:  # a batched env cannot reset one that was cut
                 left = left.clip(max=1)
             while left.any():
-                action = player.act_in(envs)
+                action = player.act_in(envs, left > 0)
                 envs.episodes.clear()
                 envs.step(action)
                 for episode in envs.episodes:

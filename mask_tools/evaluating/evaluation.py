@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mask_tools.evaluating.episodes import Arena, Plays, Scores, global_generators_kept, rank_of, summarise
+from mask_tools.evaluating.episodes import Arena, Plays, Scores, rank_of, summarise
 from mask_tools.evaluating.games import AtRandom, find_teams, is_clearly_positive, play_each_seat, summarise_games
-from mask_tools.evaluating.player import Player, Unmasked, can_sample, in_eval_mode
+from mask_tools.evaluating.opponent import Opponent
+from mask_tools.evaluating.player import Player, Searcher, Unmasked, can_sample, in_eval_mode
 from mask_tools.evaluating.ranges import RangeWatch
 from mask_tools.runs.args import RunArgs
 from mask_tools.stepping.envs import Envs
+from mask_tools.stepping.making import global_generators_kept
 from mask_tools.stepping.stepper import Episode
 
 
@@ -23,8 +25,10 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, args: RunArgs, extremes: list[float]) -> None:
+    def __init__(self, args: RunArgs, extremes: list[float], opponent: Opponent | None) -> None:
         self.args = args
+        self.opponent = opponent
+        self.simulations: int = getattr(args, "eval_simulations", 0)
         self.extremes = extremes  # the lowest and the highest return of training, once it has any
         self.arenas: dict[Envs, Arena] = {}
         self.teams: list[list[int]] = []
@@ -68,12 +72,16 @@ class Evaluator:
         form = arena.envs.form
         played = {greedy: arena.play(Player(agent, form, greedy)) for greedy in self.styles(agent)}
         greedy = self.better_style(played)
-        scores = summarise(played[greedy], self.args.log_info, "eval") | by_style(played)
+        headline, scores = played[greedy], by_style(played)
+        if self.simulations:
+            scores |= summarise(headline, self.args.log_info, "eval_network")
+            headline = arena.play(Searcher(agent, form, self.simulations))
+        scores = summarise(headline, self.args.log_info, "eval") | scores
         if self.args.eval_unmasked:
             player = Unmasked(agent, form)
             scores |= summarise(arena.play(player, unmasked=True), self.args.log_info, "eval_unmasked")
             scores["eval_unmasked_illegal_rate"] = float(np.mean(player.was_illegal))
-        return Evaluation(scores, rank_of(played[greedy]), greedy, needs_seat=False)
+        return Evaluation(scores, rank_of(headline), greedy, needs_seat=False)
 
     def better_style(self, played: dict[bool, list[Episode]]) -> bool:
         """Greedy, unless sampling leads by more than three lucky episodes explain: it may have missed a rare loss."""
@@ -85,7 +93,7 @@ class Evaluator:
         return [never_stalls, mean + luck] >= rank_of(played[False])
 
     def in_a_game(self, agent: Any, arena: Arena) -> Evaluation:
-        """The scores are against random play."""
+        """The headline is against --eval-opponent, or else against random play."""
         self.teams = self.teams or find_teams(arena)
         form = arena.envs.form
 
@@ -104,8 +112,15 @@ class Evaluator:
         needs_seat = is_clearly_positive(
             [told["return"] - not_told["return"] for told, not_told in zip(played[greedy], blind)]
         )
-        scores = summarise_games(played[greedy], self.args.log_info, "eval") | by_style(played)
-        return Evaluation(scores, rank_of(played[greedy]), greedy, needs_seat)
+        headline, scores = played[greedy], by_style(played)
+        if self.opponent:
+            scores = summarise_games(headline, self.args.log_info, "eval_random")
+            headline = games(Player(agent, form, greedy), self.opponent)
+        if self.simulations:
+            scores |= summarise_games(headline, self.args.log_info, "eval_network")
+            headline = games(Searcher(agent, form, self.simulations), self.opponent or AtRandom())
+        scores = summarise_games(headline, self.args.log_info, "eval") | scores
+        return Evaluation(scores, rank_of(headline), greedy, needs_seat)
 
     def against_snapshot(self, agent: Any, arena: Arena) -> Scores:
         """Both sample, or explore a little, since two greedy players would repeat one game."""

@@ -24,12 +24,12 @@ class AtRandom:
         if self.player:
             self.player.begin()
 
-    def act_in(self, envs: Envs) -> Tensor:
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
         scores = torch.rand(envs.mask.shape, device=envs.device) + envs.mask
         action = torch.stack([part.argmax(-1) for part in scores.split(envs.nvec, -1)], -1)
         if self.player:
             explores = torch.rand(envs.num_envs, 1, device=envs.device) < self.share
-            action = torch.where(explores, action, self.player.act_in(envs))
+            action = torch.where(explores, action, self.player.act_in(envs, wanted))
         return action
 
 
@@ -45,9 +45,10 @@ class Seated:
         self.player.begin()
         self.opponent.begin()
 
-    def act_in(self, envs: Envs) -> Tensor:
-        is_ours = envs.tensor(np.isin(envs.now.player, self.seats))
-        return torch.where(is_ours[:, None], self.player.act_in(envs), self.opponent.act_in(envs))
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
+        is_ours = np.isin(envs.now.player, self.seats)
+        ours, theirs = self.player.act_in(envs, wanted & is_ours), self.opponent.act_in(envs, wanted & ~is_ours)
+        return torch.where(envs.tensor(is_ours)[:, None], ours, theirs)
 
 
 def find_teams(arena: Arena) -> list[list[int]]:

@@ -3,14 +3,17 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mask_tools.reading.answers import Answers
 from mask_tools.reading.arrays import as_array
 from mask_tools.reading.forms import Bounded, Conditional, Form
+from mask_tools.searching.positions import Position
 from mask_tools.stepping.envs import Envs
 
 
@@ -42,7 +45,7 @@ class Player:
             action, self.memory = action
         return action
 
-    def act_in(self, envs: Envs) -> Tensor:
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
         """`envs.episodes` must hold those that the last step ended."""
         if self.memory is not None:
             self.memory[[episode["env"] for episode in envs.episodes]] = 0
@@ -72,11 +75,25 @@ class Unmasked(Player):
     def legal_in(self, envs: Envs) -> Tensor:
         return torch.ones_like(envs.mask)
 
-    def act_in(self, envs: Envs) -> Tensor:
-        action = super().act_in(envs)
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
+        action = super().act_in(envs, wanted)
         for legal, chosen, idle in zip(envs.now.legal, as_array(action), envs.now.idle):
             if not idle:
                 self.was_illegal.append(not self.form.allows(legal[None], chosen[None]))
+        return action
+
+
+class Searcher(Player):
+    """Plays by the agent's `search(positions, simulations)`."""
+
+    def __init__(self, agent: Any, form: Form, simulations: int) -> None:
+        super().__init__(agent, form, greedy=True)
+        self.simulations = simulations
+
+    def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
+        action = super().act_in(envs, wanted)
+        if roots := list(compress(Position.of(envs), wanted)):
+            action[envs.tensor(wanted), 0] = envs.tensor(self.agent.search(roots, self.simulations))
         return action
 
 

@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from mask_tools.errors import InputError
-from mask_tools.evaluating.episodes import global_generators_kept
 from mask_tools.evaluating.player import Player, in_eval_mode
 from mask_tools.reading.forms import Form
 from mask_tools.stepping.envs import Envs
+from mask_tools.stepping.making import global_generators_kept
 
 MOST_STATES = 128
 MOST_BYTES = 2**20

@@ -65,7 +65,18 @@ class GameArgs(RunArgs):
     """Also takes turn-based games: PettingZoo's AEC envs, and batched envs with info["current_player"]."""
 
     takes_games = True
+    eval_opponent: str | None = None  # evaluate against module:function or MODULE:RUN_DIR, in place of random play
     eval_unmasked: Suppress[bool] = False
+
+
+@dataclass
+class SearchArgs(GameArgs):
+    """For a search in copies of an AEC game or a Gymnasium env, in which nothing is hidden or left to chance."""
+
+    perfect_information: bool = False  # vouch that the observation shows the whole state, where that cannot be tested
+    eval_simulations: int = 32  # of the search for each move in evaluation (0: the network alone)
+    async_envs: Suppress[bool] = False
+    eval_sample: Suppress[bool] = False
 
 
 @dataclass

@@ -9,11 +9,20 @@ from mask_tools.runs.checkpoints import read_checkpoint
 from mask_tools.runs.flags import as_flag
 
 # With other values of these, or other --env-kwargs, an evaluation measures something else.
-MEASURE_FLAGS = ("eval_sample", "eval_max_steps", "end_on_empty_mask", "mask_source", "bounds_source")
+MEASURE_FLAGS = (
+    "eval_sample",
+    "eval_max_steps",
+    "eval_opponent",
+    "eval_simulations",
+    "end_on_empty_mask",
+    "mask_source",
+    "bounds_source",
+)
 
 
 def changed_measures(stored: dict[str, Any], args: RunArgs) -> list[str]:
-    changed = [name for name in MEASURE_FLAGS if name in stored and stored[name] != getattr(args, name, stored[name])]
+    stored = vars(type(args)()) | stored  # a flag that it lacks had its default
+    changed = [name for name in MEASURE_FLAGS if hasattr(args, name) and stored[name] != getattr(args, name)]
     if json.loads(stored["env_kwargs"]) != json.loads(args.env_kwargs):
         changed.append("env_kwargs")
     return [as_flag(name) for name in changed]

@@ -22,16 +22,20 @@ from mask_tools.runs.flags import as_flag
 Args = TypeVar("Args", bound=RunArgs)
 
 MOST_WEIGHTS = 100_000_000  # of one network
+MOST_SIMULATIONS = 100_000  # of one search
 # The values that a flag may take, in any script that has a flag of that name.
 RANGES = {
-    (0, 1): "gamma gae_lambda tau start_e end_e",
+    (0, 1): "gamma gae_lambda td_lambda tau start_e end_e",
     (0, math.inf): """seed checkpoint_seconds eval_episodes eval_every eval_best_of learning_rate learning_starts
         clip_coef ent_coef mask_ent_coef vf_coef learn_mask_coef kl_coef barrier_coef saturation_coef max_grad_norm
-        target_kl exploration_fraction exploration_noise""",
+        target_kl exploration_fraction exploration_noise opening_moves q_scale""",
     (1, math.inf): """total_timesteps eval_max_steps num_steps num_minibatches update_epochs buffer_size
-        target_network_frequency train_frequency policy_frequency reference_every""",
+        target_network_frequency train_frequency policy_frequency reference_every candidates""",
     (0, 100): "sight",
-    (1, 8192): "hidden_sizes lstm_size",
+    (0.001, 1000): "replay_ratio",
+    (1, 8192): "hidden_sizes lstm_size channels",
+    (0, MOST_SIMULATIONS): "eval_simulations",
+    (1, MOST_SIMULATIONS): "simulations",
     (1, 65_536): "num_envs batch_size",
 }
 RANGE_OF = {name: limits for limits, names in RANGES.items() for name in names.split()}
@@ -84,7 +88,8 @@ def require_memory(what: str, size: float, remedy: str) -> None:
 def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal: np.ndarray) -> None:
     """Of a plain network, and of a rollout whose steps are like `obs` and `legal`, in a script that has these."""
     # Where weights are shared between items, agents or pixels, the size of the observation costs none.
-    shares_weights = args.form in ("items", "team") or getattr(args, "cnn", "none") != "none"
+    has_pixels = getattr(args, "cnn", "none") != "none" and (args.cnn != "auto" or obs.ndim == 3)  # type: ignore[attr-defined]
+    shares_weights = args.form in ("items", "team") or has_pixels
     inputs, outputs = 1 if shares_weights else spaces.flatdim(form.observations.space), form.outputs
     weights = sum(a * b for a, b in pairwise([inputs, *getattr(args, "hidden_sizes", ()), outputs]))
     if weights > MOST_WEIGHTS:
@@ -100,3 +105,6 @@ def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal
         row_bytes = 16 * sum(getattr(args, "hidden_sizes", ()))
         size += (num_envs + 4) * (space.num_items + space.count_edges(obs)) * row_bytes
     require_memory("a rollout", size, "lower --num-envs or --num-steps")
+    if nodes := max(getattr(args, "simulations", 0), getattr(args, "eval_simulations", 0)):
+        size = args.num_envs * nodes * (obs.nbytes + 9 * legal.size + 1000)  # the env's own copies come on top
+        require_memory("the search trees", size, "lower --num-envs or the simulations")

@@ -12,10 +12,13 @@ from mask_tools.evaluating.player import Player
 from mask_tools.evaluating.probes import require_same_actions
 from mask_tools.evaluating.ranges import RangeWatch
 from mask_tools.reading.arrays import as_array
-from mask_tools.reading.forms import Bounded, Conditional, Mixed, form_of
+from mask_tools.reading.forms import Bounded, Conditional, Info, Mixed, form_of
 from mask_tools.runs.args import RunArgs
 from mask_tools.runs.checkpoints import load_part, read_checkpoint
+from mask_tools.runs.limits import MOST_SIMULATIONS
 from mask_tools.runs.spaces import from_plain, same_spaces
+from mask_tools.searching.fairness import require_searchable
+from mask_tools.searching.positions import position_in
 from mask_tools.stepping.making import spaces_of
 
 Args = TypeVar("Args", bound=RunArgs)
@@ -53,7 +56,8 @@ class SavedRun(Generic[Args]):
         load_part(agent, self.checkpoint["state"]["agent"], self.checkpoint)
         if same_spaces(self.checkpoint["spaces"], self.form):
             require_same_actions(agent, self.form, self.checkpoint["probes"])
-        kind = {Bounded: BoundedPolicy, Mixed: MixedPolicy}.get(type(self.form), Policy)
+        flat = SearchPolicy if hasattr(agent, "search") else Policy
+        kind = {Bounded: BoundedPolicy, Mixed: MixedPolicy}.get(type(self.form), flat)
         return kind(agent.eval(), self)
 
 
@@ -114,6 +118,26 @@ class Policy:
                 )
             seat = self.game.possible_agents.index(mover)
         return self.batch(seat + 1 if seat is not None and 1 < self.num_players > seat else 0)
+
+
+class SearchPolicy(Policy):
+    checked_env: Any = None
+
+    def search(self, env: Any, simulations: int = 200, *, obs: Any = None, info: Info | None = None) -> Any:
+        """The move of a search from where `env` stands, which stays as it is. The first call tests that it is fair.
+
+        A Gymnasium env cannot be asked what it shows, so give the `obs` and `info` that it last returned.
+        """
+        if not 1 <= simulations <= MOST_SIMULATIONS:
+            raise InputError(f"the simulations must be from 1 to {MOST_SIMULATIONS}, not {simulations}")
+        root = position_in(env, self.form, self.args.end_on_empty_mask)
+        if len(root.reward) != self.num_players:
+            raise InputError(f"this run has learned to search for {self.num_players} players, not {len(root.reward)}")
+        if env is not self.checked_env:
+            require_searchable([env], self.form, self.args)
+            self.checked_env = env
+        root.take_up(obs, info or {})
+        return self.form.to_env(self.agent.search([root], simulations), root.mask)
 
 
 class BoundedPolicy(Policy):

@@ -16,18 +16,22 @@ LARGE = 1000  # bytes of an observation, from which on it is worth the time to s
 
 
 class ReplayBuffer:
-    """Holds the last `size` transitions of a run in main memory. Each is an observation, the next one, and any more."""
+    """Holds the last `size` transitions of a run in main memory. Each is an observation, the next one, and any more.
 
-    def __init__(self, size: int, run: Run) -> None:
+    Without `has_next_obs`, each is an observation and any more, such as a target for each action.
+    """
+
+    def __init__(self, size: int, run: Run, has_next_obs: bool = True) -> None:
         envs = run.envs
         self.device = run.device
         self.rng = envs.rng
         most_added = max(run.args.total_timesteps, envs.global_step) + envs.num_envs * envs.num_players
         capacity = min(size, most_added)
         obs_bytes = envs.obs[0].nbytes
-        self.ring = LinkedRing(capacity) if obs_bytes >= LARGE else Ring(capacity)
+        self.ring = LinkedRing(capacity) if has_next_obs and obs_bytes >= LARGE else Ring(capacity)
         if not run.args.eval_only:
-            total = capacity * (obs_bytes * (1 if obs_bytes >= LARGE else 2) + envs.mask[0].nbytes + 32)
+            second = 4 * envs.mask[0].numel() if not has_next_obs else 0 if obs_bytes >= LARGE else obs_bytes
+            total = capacity * (obs_bytes + second + envs.mask[0].nbytes + 32)
             require_memory(f"{capacity:,} transitions", total, "lower --buffer-size")
             print(f"the replay buffer's {capacity:,} transitions take about {tqdm.format_sizeof(total)}B")
 

@@ -16,9 +16,10 @@ import torch
 from mask_tools.errors import Diverged, IllegalAction, InputError, WriteError
 from mask_tools.evaluating.best_of import evaluate_best_of, require_same_problems
 from mask_tools.evaluating.evaluation import Evaluation, Evaluator
+from mask_tools.evaluating.opponent import Opponent
 from mask_tools.evaluating.probes import Probes, require_same_actions
 from mask_tools.files import replacing
-from mask_tools.runs.args import ItemArgs, RunArgs
+from mask_tools.runs.args import ItemArgs, RunArgs, SearchArgs
 from mask_tools.runs.best import rank_to_beat
 from mask_tools.runs.checkpoints import Checkpoint, load_part, load_what_matches, write_checkpoint
 from mask_tools.runs.flags import env_flags, script_path, settings
@@ -31,6 +32,7 @@ from mask_tools.runs.origin import record_origin
 from mask_tools.runs.signals import StopSignals
 from mask_tools.runs.spaces import same_spaces, stored_form
 from mask_tools.runs.tracking import Tracker
+from mask_tools.searching.fairness import require_searchable_run
 from mask_tools.stepping.envs import Envs
 
 Args = TypeVar("Args", bound=RunArgs)
@@ -65,6 +67,9 @@ class Run(Generic[Args]):
                 envs.move_to(self.device)
             if isinstance(args, ItemArgs) and args.eval_best_of:
                 require_same_problems(self.envs)
+            if isinstance(args, SearchArgs):
+                require_searchable_run(self.envs)
+            opponent = Opponent(name, self.envs) if (name := getattr(args, "eval_opponent", None)) else None
             print(f"{args.env_id} at step {self.step}: {self.envs.form.describe()}")
             self.signals = StopSignals(stack)
             self.stack = stack.pop_all()
@@ -75,7 +80,7 @@ class Run(Generic[Args]):
         self.probes = Probes()
         self.saved_step = self.evaluated_step = self.step
         earlier = self.resumed or {}
-        self.evaluator = Evaluator(args, earlier.get("extreme_returns", []))
+        self.evaluator = Evaluator(args, earlier.get("extreme_returns", []), opponent)
         self.seconds: float = earlier.get("seconds", 0.0)
         self.wandb_id: str | None = earlier.get("wandb_id")
         self.reported_before: int = 0 if args.eval_only else earlier.get("illegal_actions_reported", 0)

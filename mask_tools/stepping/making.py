@@ -10,6 +10,8 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -123,3 +125,15 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)  # the CPU's; `Envs.restart` seeds the GPU's
+
+
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    """An evaluation or a check reseeds them, which must not disturb training."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # any other GPU would be woken
+    with torch.random.fork_rng(in_use):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

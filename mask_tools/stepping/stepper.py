@@ -87,6 +87,7 @@ class Stepper:
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
             raise InputError("reset does not return (obs, info), as in the old gym API")
         obs, self.info = self.in_order(answer)
+        self.raw_obs = obs  # for --eval-opponent
         if not hasattr(self, "form"):
             form = form_of(self.args, self.action_space)
             space = getattr(self.env, "single_observation_space", self.env.observation_space)
@@ -101,6 +102,7 @@ class Stepper:
         if len(answer) != 5:
             raise InputError(f"step returns {len(answer)} values and not 5, as in the old gym API")
         obs, reward, terminated, truncated, self.info = self.in_order(answer)
+        self.raw_obs = obs
         if self.steps_to_watch > 0:
             if self.batch_size and (terminated[0] or truncated[0]):  # it resets itself, and so any counter of turns
                 self.turns_seen = {}

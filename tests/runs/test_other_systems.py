@@ -17,8 +17,8 @@ import toy_envs
 from programs import Program
 from scripts import PPO_MASK, checkpoint
 
-from mask_tools.evaluating.episodes import global_generators_kept
 from mask_tools.runs import signals
+from mask_tools.stepping.making import global_generators_kept
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

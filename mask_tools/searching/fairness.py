@@ -1,0 +1,125 @@
+"""Finds out by random play whether a search in copies of an env would be honest and right.
+
+A copy holds all of the env's state. If the mover cannot see all of it, a search would cheat and report a fine score.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from mask_tools.adapters.open_spiel import OpenSpiel
+from mask_tools.errors import InputError
+from mask_tools.reading.places import attribute
+from mask_tools.searching.copies import copy_of
+from mask_tools.searching.positions import Position, inner_env, position_in
+from mask_tools.stepping.envs import Envs
+from mask_tools.stepping.making import global_generators_kept, seed_globals
+
+RESETS = 300  # among which to find pairs that begin alike
+FEWEST_PAIRS = 5
+MOST_PAIRS = 60
+MOST_MOVES = 100  # of one episode
+COPIED_EPISODES = 5
+INSTEAD = "Use extras/ppo_selfplay_mask.py for a game, or ppo_mask.py for one player"
+
+Start = Callable[[], Position]  # resets a private copy of the env, always with the same seed
+
+
+def require_searchable_run(envs: Envs) -> None:
+    if envs.batched or envs.args.async_envs:
+        raise InputError("a search copies one env at a time, so it takes neither a batched env nor --async-envs")
+    if len(envs.nvec) > 1:
+        raise InputError(f"a search needs Discrete actions, not {envs.action_space}. {INSTEAD}")
+    require_searchable([inner_env(stepper.env) for stepper in envs.steppers], envs.form, envs.args)
+
+
+def require_searchable(envs: Sequence[Any], form: Any, args: Any) -> None:
+    """Leaves `envs` as they are. There are several, since an env may draw what it hides when it is built."""
+    for declared, what in ("hidden_moves", "hidden information"), ("has_chance", "chance"):
+        if attribute(envs[0], declared):
+            raise InputError(f"this game has {what}, which a search in copies of it would see or foresee. {INSTEAD}")
+    if type(envs[0]) is OpenSpiel:  # whose declarations and copies are exact
+        return
+
+    def starter(env: Any, seed: int) -> Start:
+        def start() -> Position:
+            seed_globals(seed)
+            return position_in(copy_of(env), form, args.end_on_empty_mask).restart(seed)
+
+        return start
+
+    rng = np.random.default_rng(0)
+    starts = [starter(env, seed) for seed, env in zip(range(RESETS), cycle(envs))]
+    with global_generators_kept():
+        alike = defaultdict(list)
+        for start in starts:
+            alike[seen(start())].append(start)
+        pairs = [pair for group in alike.values() for pair in zip(group[::2], group[1::2])]
+        for number, index in enumerate(rng.permutation(len(pairs))[:MOST_PAIRS]):
+            require_nothing_unseen(pairs[index], rng, changes_a_move=number % 2 == 1)
+        for start in starts[:COPIED_EPISODES]:
+            require_true_copies(start(), rng)
+    if len(pairs) < FEWEST_PAIRS and not args.perfect_information:
+        raise InputError(
+            f"hardly any of {RESETS} episodes began alike, so it cannot be tested whether the env holds anything that "
+            "its observation does not show, such as cards to come. A search would see that, and cheat. If the "
+            f"observation shows the whole state, add --perfect-information. Otherwise: {INSTEAD}"
+        )
+
+
+def seen(position: Position) -> tuple[Any, ...]:
+    view = () if position.terminated else (position.player, position.obs.tobytes(), position.mask.tobytes())
+    return *view, *position.reward, position.done
+
+
+def random_move(position: Position, rng: np.random.Generator) -> int:
+    return int(rng.choice(np.flatnonzero(position.mask)))
+
+
+def require_nothing_unseen(pair: Sequence[Start], rng: np.random.Generator, changes_a_move: bool) -> None:
+    """What a player has seen and done must settle what its move leads to.
+
+    The second episode repeats the moves of the first where it can. One changed move shows whether moves are secret.
+    """
+    outcomes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    moves: dict[int, int] = {}  # by their number
+    for start in pair:
+        position = start()
+        histories: dict[int, tuple[Any, ...]] = defaultdict(tuple)  # by player
+        while not position.done and position.length < MOST_MOVES:
+            if position.length not in moves or not position.mask[moves[position.length]]:
+                moves[position.length] = random_move(position, rng)
+            mover, move = position.player, moves[position.length]
+            histories[mover] += (position.obs.tobytes(), position.mask.tobytes(), move)
+            position.play(move)
+            if outcomes.setdefault(histories[mover], seen(position)) != seen(position):
+                raise InputError(
+                    f"in two episodes, player {mover} saw and did the same, but move {position.length} had different "
+                    f"outcomes. So the env has chance or hidden state, with which a search would cheat. {INSTEAD}"
+                )
+        if changes_a_move:
+            del moves[rng.choice(list(moves))]
+
+
+def require_true_copies(position: Position, rng: np.random.Generator) -> None:
+    """An env and a chain of its copies must play the same episode, whatever other copies do."""
+    twin, moves, views = None, [], []
+    while not position.done and position.length < MOST_MOVES:
+        moves.append(random_move(position, rng))
+        twin = twin or position.after(moves[0])
+        position.play(moves[-1])
+        views.append(seen(position))
+    assert twin, "an episode has at least one move"
+    for view, move in zip(views, [*moves[1:], None]):
+        if seen(twin) != view:
+            raise InputError(
+                f"at move {twin.length}, a copy of the env played otherwise than the env. If the env draws random "
+                f"numbers as it steps, a search cannot be used: {INSTEAD}. If not, give it a clone() method that "
+                "returns an env in the same state, which shares nothing with it that a step changes"
+            )
+        if move is not None:
+            twin.after(random_move(twin, rng))
+            twin = twin.after(move)
