@@ -43,14 +43,19 @@ class Opponent:
         raw = envs.query("raw_obs")
         for env in np.flatnonzero(wanted & ~envs.now.idle).tolist():
             obs = part_of(raw[0], env) if envs.batched else raw[env]
-            move = self.player_at(env, int(envs.now.player[env])).move(obs, {"action_mask": envs.now.legal[env]})
+            move = self.player_in(envs, env).move(obs, {"action_mask": envs.now.legal[env]})
             action[env] = envs.tensor(np.ravel(move) - envs.form.actions.start)  # type: ignore[attr-defined]
         return action
 
-    def player_at(self, env: int, seat: int) -> Player:
+    def player_in(self, envs: Envs, env: int) -> Player:
+        seat = int(envs.now.player[env])
         if (env, seat) not in self.players:
             original = self.originals[seat]
-            kept = original.seat, getattr(original.policy, "agent", None), getattr(original.policy, "form", None)
+            kept = *original.seat.spaces, *(getattr(original.policy, name, None) for name in ("agent", "form"))
             self.players[env, seat] = deepcopy(original, {id(part): part for part in kept})
+            if "game" in original.parameters:
+                if envs.batched or envs.args.async_envs:
+                    raise InputError(f"{original.name} asks for its `game`, so that cannot be batched or in a worker")
+                self.players[env, seat].seat.game = envs.steppers[env].env.unwrapped.game
             self.players[env, seat].reset(self.rng)
         return self.players[env, seat]

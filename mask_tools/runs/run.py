@@ -1,5 +1,6 @@
 """Opens a run's folder and envs for a script's `train`, and keeps its logs and checkpoints."""
 
+import gc
 import json
 import os
 import shlex
@@ -157,6 +158,8 @@ class Run(Generic[Args]):
         for part in self.parts.values():
             if isinstance(part, torch.optim.Optimizer):
                 part.register_step_post_hook(self.note_update)
+        gc.freeze()  # or Python's collector would go through all of torch's objects again and again
+        self.stack.callback(gc.unfreeze)
         self.training = True
         self.logged_at = time.monotonic()
         self.save_at = time.monotonic() + self.args.checkpoint_seconds

@@ -1,0 +1,56 @@
+"""Scores a Connect Four player by the share of its moves that keep the game's exact value, which BitBully solves."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mask_tools import OpenSpiel
+
+STAGES = 4  # of 9 stones each. The last also takes the few positions with more than 35
+PER_STAGE = 500
+
+
+class Problem(NamedTuple):
+    moves: tuple[int, ...]  # that lead to it
+    good: set[int]  # the columns that keep a win a win, or a draw a draw
+
+
+@cache
+def problems(seed: int = 0) -> list[Problem]:
+    """Distinct positions in which some move loses the value, from games whose moves are by halves perfect or random."""
+    from bitbully import BitBully, Board
+
+    solver, rng = BitBully(), np.random.default_rng(seed)
+    stages: list[dict[int, Problem]] = [{} for _ in range(STAGES)]
+    while any(len(stage) < PER_STAGE for stage in stages):
+        board, moves, met = Board(), [], []
+        while not board.is_game_over():
+            scores = solver.score_all_moves(board)  # the sign is the outcome, and a quicker win scores more
+            good = {column for column, score in scores.items() if np.sign(score) == np.sign(max(scores.values()))}
+            if len(good) < len(scores):
+                met.append((board.uid(), Problem(tuple(moves), good)))
+            columns = [column for column in scores if scores[column] == max(scores.values())]
+            moves.append(int(rng.choice(sorted(columns if rng.random() < 0.5 else scores))))
+            board.play(moves[-1])
+        for key, problem in met:
+            stage = stages[min(len(problem.moves) // 9, STAGES - 1)]
+            if len(stage) < PER_STAGE:
+                stage[key] = problem
+    return [problem for stage in stages for problem in stage.values()]
+
+
+def game_after(moves: Sequence[int]) -> OpenSpiel:
+    game = OpenSpiel("connect_four")
+    game.reset()
+    for move in moves:
+        game.step(move)
+    return game
+
+
+def kept(player: Callable[[list[OpenSpiel]], Sequence[int]], seed: int = 0) -> np.ndarray:
+    """The share for each stage. `player` gives a move for each of the games."""
+    columns = player([game_after(problem.moves) for problem in problems(seed)])
+    is_good = [column in problem.good for column, problem in zip(columns, problems(seed), strict=True)]
+    return np.reshape(is_good, (STAGES, PER_STAGE)).mean(1)
