@@ -8,8 +8,7 @@ import numpy as np
 
 from mask_tools import OpenSpiel
 
-STAGES = 4  # of 9 stones each. The last also takes the few positions with more than 35
-PER_STAGE = 500
+POSITIONS = 2000
 
 
 class Problem(NamedTuple):
@@ -18,27 +17,24 @@ class Problem(NamedTuple):
 
 
 @cache
-def problems(seed: int = 0) -> list[Problem]:
+def problems() -> list[Problem]:
     """Distinct positions in which some move loses the value, from games whose moves are by halves perfect or random."""
     from bitbully import BitBully, Board
 
-    solver, rng = BitBully(), np.random.default_rng(seed)
-    stages: list[dict[int, Problem]] = [{} for _ in range(STAGES)]
-    while any(len(stage) < PER_STAGE for stage in stages):
-        board, moves, met = Board(), [], []
+    solver, rng = BitBully(), np.random.default_rng(0)
+    found: dict[int, Problem] = {}
+    while len(found) < POSITIONS:
+        board = Board()
+        moves: list[int] = []
         while not board.is_game_over():
             scores = solver.score_all_moves(board)  # the sign is the outcome, and a quicker win scores more
             good = {column for column, score in scores.items() if np.sign(score) == np.sign(max(scores.values()))}
             if len(good) < len(scores):
-                met.append((board.uid(), Problem(tuple(moves), good)))
+                found[board.uid()] = Problem(tuple(moves), good)
             columns = [column for column in scores if scores[column] == max(scores.values())]
             moves.append(int(rng.choice(sorted(columns if rng.random() < 0.5 else scores))))
             board.play(moves[-1])
-        for key, problem in met:
-            stage = stages[min(len(problem.moves) // 9, STAGES - 1)]
-            if len(stage) < PER_STAGE:
-                stage[key] = problem
-    return [problem for stage in stages for problem in stage.values()]
+    return list(found.values())[:POSITIONS]
 
 
 def game_after(moves: Sequence[int]) -> OpenSpiel:
@@ -49,8 +45,7 @@ def game_after(moves: Sequence[int]) -> OpenSpiel:
     return game
 
 
-def kept(player: Callable[[list[OpenSpiel]], Sequence[int]], seed: int = 0) -> np.ndarray:
-    """The share for each stage. `player` gives a move for each of the games."""
-    columns = player([game_after(problem.moves) for problem in problems(seed)])
-    is_good = [column in problem.good for column, problem in zip(columns, problems(seed), strict=True)]
-    return np.reshape(is_good, (STAGES, PER_STAGE)).mean(1)
+def kept(player: Callable[[list[OpenSpiel]], Sequence[int]]) -> float:
+    """`player` gives a move for each of the games."""
+    columns = player([game_after(problem.moves) for problem in problems()])
+    return float(np.mean([column in problem.good for column, problem in zip(columns, problems(), strict=True)]))
