@@ -115,7 +115,7 @@ class Player:
         self.name = policy if isinstance(policy, str) else getattr(policy, "__name__", type(policy).__name__)
         try:
             self.policy = find_policy(policy, seat) if isinstance(policy, str) else policy
-            self.parameters = inspect.signature(self.policy).parameters
+            self.parameters = set(inspect.signature(self.policy).parameters)
         except Exception as error:
             raise PlayError(f"cannot make the player {self.name}: {type(error).__name__}: {error}") from error
         self.is_saved_run = isinstance(self.policy, loading.Policy)

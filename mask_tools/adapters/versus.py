@@ -46,7 +46,7 @@ class Versus(Holder, gym.Env):
         if mask_indices or any(player.takes_lists for player in self.opponents.values()):
             for each in seats:
                 each.expect_lists()
-        if sample and not all({"deterministic", "rng"} & set(each.parameters) for each in self.opponents.values()):
+        if sample and not all({"deterministic", "rng"} & each.parameters for each in self.opponents.values()):
             raise ValueError(f"{opponent} cannot sample: its policy takes no `deterministic`")
         self.playing = False
 

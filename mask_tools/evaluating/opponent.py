@@ -1,6 +1,6 @@
 """The player that --eval-opponent names, in all the games of a run at once."""
 
-from copy import deepcopy
+from copy import copy
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,40 +22,52 @@ class Opponent:
     def __init__(self, name: str, envs: Envs) -> None:
         if envs.num_players == 1:
             raise InputError(f"--eval-opponent needs a game of two or more players, and {envs.args.env_id} has one")
-        game: Any = SimpleNamespace(  # all that a Seat asks of one. The real ones may be batched, or in workers
+        self.name = name
+        self.players: dict[tuple[int, int], Player] = {}  # by env and seat
+        self.saved_run: Any = None
+        self.stand_in: Any = SimpleNamespace(  # all that a Seat asks of a game, which may be batched or in a worker
             possible_agents=list(range(envs.num_players)),
             observation_space=lambda _: envs.form.observation_space,
             action_space=lambda _: envs.action_space,
         )
+        self.begin()
         with global_generators_kept():
-            self.originals = [Player(name, Seat(game, seat, MASK_SOURCE)) for seat in game.possible_agents]
-            self.begin()
             self.act_in(envs, np.arange(envs.num_envs) == 0)  # one that cannot play this game fails before training
 
     def begin(self) -> None:
-        self.players: dict[tuple[int, int], Player] = {}  # by env and seat, in the games under way
+        self.playing: set[tuple[int, int]] = set()  # those who have been reset for the game under way
         self.rng = np.random.default_rng(0)
 
     def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
         ended = {episode["env"] for episode in envs.episodes}
-        self.players = {place: player for place, player in self.players.items() if place[0] not in ended}
+        self.playing = {place for place in self.playing if place[0] not in ended}
         action = AtRandom().act_in(envs, wanted)
         raw = envs.query("raw_obs")
         for env in np.flatnonzero(wanted & ~envs.now.idle).tolist():
             obs = part_of(raw[0], env) if envs.batched else raw[env]
-            move = self.player_in(envs, env).move(obs, {"action_mask": envs.now.legal[env]})
+            move = self.mover_in(envs, env).move(obs, {"action_mask": envs.now.legal[env]})
             action[env] = envs.tensor(np.ravel(move) - envs.form.actions.start)  # type: ignore[attr-defined]
         return action
 
-    def player_in(self, envs: Envs, env: int) -> Player:
-        seat = int(envs.now.player[env])
-        if (env, seat) not in self.players:
-            original = self.originals[seat]
-            kept = *original.seat.spaces, *(getattr(original.policy, name, None) for name in ("agent", "form"))
-            self.players[env, seat] = deepcopy(original, {id(part): part for part in kept})
-            if "game" in original.parameters:
+    def mover_in(self, envs: Envs, env: int) -> Player:
+        place = env, int(envs.now.player[env])
+        if place not in self.players:
+            self.players[place] = self.new_player(Seat(self.stand_in, place[1], MASK_SOURCE))
+        player = self.players[place]
+        if place not in self.playing:
+            if "game" in player.parameters:
                 if envs.batched or envs.args.async_envs:
-                    raise InputError(f"{original.name} asks for its `game`, so that cannot be batched or in a worker")
-                self.players[env, seat].seat.game = envs.steppers[env].env.unwrapped.game
-            self.players[env, seat].reset(self.rng)
-        return self.players[env, seat]
+                    raise InputError(f"{self.name} asks for its `game`, so that cannot be batched or in a worker")
+                player.seat.game = envs.steppers[env].env.unwrapped.game
+            player.reset(self.rng)
+            self.playing.add(place)
+        return player
+
+    def new_player(self, seat: Seat) -> Player:
+        if self.saved_run:  # which is loaded once. Its copies share the network, but not their memory
+            policy = copy(self.saved_run)
+            policy.player = copy(policy.player)
+            return Player(policy, seat)
+        player = Player(self.name, seat)
+        self.saved_run = player.policy if player.is_saved_run else None
+        return player

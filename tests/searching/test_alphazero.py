@@ -44,7 +44,8 @@ def test_the_network_learns_a_puzzle_in_any_unit(tmp_path, pay, learning_rate, o
 
 
 def test_it_learns_whom_to_trust_among_three_players(tmp_path):
-    train(tmp_path, "search_envs:three_players", total_timesteps=1000, num_envs=16, learning_rate=0.01, opening_moves=4)
+    flags = {"total_timesteps": 1500, "num_envs": 16, "learning_rate": 0.01, "opening_moves": 4, "buffer_size": 128}
+    train(tmp_path, "search_envs:three_players", **flags)
     policy, game = alphazero.load(tmp_path), search_envs.three_players()
     game.reset()
     while not game.last()[2]:

@@ -101,8 +101,10 @@ def test_more_simulations_find_the_refutation(simulations, move, share):
 def test_three_players_one_of_whom_moves_twice():
     trees = trees_of(three_players(), 400)
     assert outcome(trees)[0] == 1
-    child = trees.child[0, 0, 1]
-    assert trees.total[0, child] / trees.visits[0, child] == pytest.approx([3, 0, 2], abs=0.1)
+    line = [trees.child[0, 0, 1]]
+    while trees.child[0, line[-1]].any():
+        line.append(max(trees.child[0, line[-1]], key=lambda node: trees.visits[0, node]))
+    assert trees.reward[0, line].sum(0).tolist() == [3, 0, 2]  # along the most visited line
 
 
 @pytest.mark.parametrize(("mover", "cut", "q"), [(0, [(0,)], 1 + 0.5 * 4), (None, [], 1)])
