@@ -31,8 +31,8 @@ from mask_tools.stepping.making import make_env, wrap
 from mask_tools.studies.scripts import INSTALLED, outline
 
 NOTES = {
-    "prefix": "the parts of the action that are chosen so far, and then any numbers",
-    "prefix_count": "how many parts are chosen. The output's next part is drawn under its place in the mask",
+    "prefix": "the action as it is chosen so far, and then any numbers",
+    "prefix_count": "how many of those numbers are chosen. The output keeps them",
     "seat": "the mover's place in possible_agents",
     "memory": "zeros at an episode's start, and then the last call's next_memory",
     "noise": "fresh uniform draws from [0, 1) at each call, since the run plays by sampling. --greedy leaves it out",
@@ -100,7 +100,7 @@ def compare(run: files.Runner, states: Examples) -> None:
     found = [run({name: x[span] for name, x in states.inputs.items()}) for span in spans]
     differs = np.zeros(count, bool)
     for parts, expected in zip(zip(*found), states.outputs.values()):
-        tolerance = 1e-3 * np.abs(expected).max() if expected.dtype.kind == "f" else 0
+        tolerance = 1e-3 * np.abs(expected).max(0) if expected.dtype.kind == "f" else 0
         differs |= ~np.isclose(np.concatenate(parts), expected, rtol=0, atol=tolerance).reshape(count, -1).all(1)
     if differs.mean() > 0.01:
         raise InputError(

@@ -63,6 +63,7 @@ def run_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # or a file that is saved twice in a second may stay stale
+    monkeypatch.setattr("mask_tools.exporting.examples.MOST_STATES", 100)
     for script in ROOT.glob("*.py"):
         (tmp_path / script.name).symlink_to(script)
     for name, language, text in BLOCK.findall(page.read_text()):

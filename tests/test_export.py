@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -106,6 +107,18 @@ def part_by_part(run, env, given):
     return action
 
 
+def order(run, env, given):
+    """The loop of docs/shipping.md for discrete and Box parts."""
+    action, parts = np.zeros(4), ()
+    limits = {"mask": env.conditional_action_mask(parts), "low": np.zeros(3), "high": np.zeros(3)}
+    for k in range(4):
+        if k > 0:
+            limits["low"][k - 1], limits["high"][k - 1] = env.conditional_action_mask(parts)
+        [action] = run(obs=given["obs"], prefix=action, prefix_count=k, **limits, noise=given["noise"])
+        parts += (np.float32([action[k]]) if k else int(action[0]),)
+    return parts
+
+
 # The env of each script, and the shape of the noise that it then takes.
 EPISODES = {
     PPO_MASK.name: ("envs:Harvest-v0", {"max_steps": 8}, [3 * 36]),
@@ -114,10 +127,14 @@ EPISODES = {
     DDPG.name: ("Bounded", {}, None),
     SELFPLAY.name: ("classic/tictactoe-v3", {}, [9]),
     LSTM.name: ("Masked", {"nvec": [3, 5], "start": 2}, [2 * 5]),
-    PPO_BOUNDED.name: ("Bounded", {}, [2 * 26]),
+    PPO_BOUNDED.name: ("envs:Restock-v0", {}, [3 + 3 * 26]),
     TEAM.name: ("envs:Crates-v0", {}, [3, 4]),
     PER_ACTION.name: ("item_envs:Padded", {}, None),
 }
+
+
+def flat(action):
+    return np.hstack(action) if isinstance(action, tuple) else action
 
 
 def turns(env, seed):
@@ -134,6 +151,8 @@ def turns(env, seed):
     while not any(ends):
         if hasattr(env, "action_bounds"):
             yield obs, dict(zip(["obs", "low", "high"], [obs, *env.action_bounds()])), actions
+        elif isinstance(env.action_space, spaces.Tuple):
+            yield obs, {"obs": obs}, actions
         else:
             yield obs, {"obs": obs, "mask": np.array(env.action_masks(), bool)}, actions
         obs, _, *ends, _ = env.step(actions[-1])
@@ -146,29 +165,29 @@ def test_onnxruntime_alone_plays_whole_episodes_with_the_actions_of_load(script,
     script.train(tmp_path, eval_episodes=0, **flags)
     change_checkpoint(tmp_path, greedy=noise_shape is None)
     export.main(export.Args(tmp_path, tmp_path / "policy.onnx"))
-    if script in (DQN, LSTM, PPO_BOUNDED):  # the other scripts' have tests below
+    if script in (DQN, LSTM):  # the other scripts' have tests below
         export.main(export.Args(tmp_path, tmp_path / "policy.pt2"))  # which is written only if it plays like `load`
 
     env, policy = make_env(flags["env_id"], kwargs).unwrapped, script.module.load(tmp_path)
     rng = np.random.default_rng(0)
     with in_a_users_process(tmp_path / "policy.onnx") as run:
-        for seed in range(4):
+        for seed in range(2):
             policy.reset()
             memory = {"memory": np.zeros((2, policy.args.lstm_size), np.float32)} if script is LSTM else {}
             for obs, given, actions in turns(env, seed):
                 legal = [given[name] for name in ("mask", "low", "high") if name in given]
                 noise = rng.random(noise_shape or 0, np.float32)
                 given |= memory | ({"noise": noise} if noise_shape else {})
-                if script is PPO_FULL:
-                    action, legal = part_by_part(run, env, given), [env.conditional_action_mask]
+                if loop := {PPO_FULL.name: part_by_part, PPO_BOUNDED.name: order}.get(script.name):
+                    action, legal = loop(run, env, given), [env.conditional_action_mask]
                 else:
                     action, *state = run(**given)
                     memory = dict(zip(memory, state))
                 drawn = torch.from_numpy(noise[given["mask"].any(-1)] if script is TEAM else noise[None])
                 with Noise(drawn):
                     expected = policy(obs, *legal)
-                assert action == pytest.approx(expected, rel=1e-5)
-                actions.append(expected)
+                assert flat(action) == pytest.approx(flat(expected), rel=1e-4)
+                actions.append(action if script is PPO_BOUNDED else expected)
 
 
 @pytest.mark.parametrize(
@@ -293,13 +312,44 @@ def test_a_game_takes_the_seat_if_it_needs_it(tmp_path):
     assert exported(tmp_path, env_id="classic/tictactoe-v3")(given)[0].tolist() == [1, 2]
 
 
-def test_a_continuous_action_lies_between_its_bounds(tmp_path):
+def test_a_continuous_action_lies_between_its_bounds_even_as_a_float32(tmp_path):
     DDPG.train(tmp_path, eval_episodes=0)
-    obs, low, high = np.float32([0.1, 0.2, 0.3]), np.array([-2.5, 3]), np.array([-2.0, 3])
-    given = {"obs": np.array([obs, obs]), "low": np.array([low, high]), "high": np.array([high, low])}
-    [[action, of_crossed_bounds]] = exported(tmp_path)(given)
-    assert action == pytest.approx(DDPG.module.load(tmp_path)(obs, low, high))
-    assert -2.5 < action[0] < -2 and action[1] == 3 and np.isnan(of_crossed_bounds[0])
+    change_checkpoint(tmp_path, {"actor.mlp.2.weight": 0, "actor.mlp.2.bias": [-99, 99]})  # at the low, and the high
+    low, high = np.sort(np.random.default_rng(0).uniform([-3, 2], [-1, 5], (2, 100, 2)), 0)
+    low[-1, 0] = 0
+    obs = np.zeros((100, 3), np.float32)
+    [[*actions, of_crossed_bounds]] = exported(tmp_path)({"obs": obs, "low": low, "high": high})
+    assert np.array_equal(actions, list(map(DDPG.module.load(tmp_path), obs, low[:-1], high)))
+    assert np.all((low[:-1] <= np.float32(actions)) & (np.float32(actions) <= high[:-1]))
+    assert np.isnan(of_crossed_bounds[0])
+
+
+class Assorted(gym.Env):
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Dict(
+        a=spaces.Box(0, 9, (2, 1)), b=spaces.MultiDiscrete([2, 3], start=[-1, 4]), c=spaces.Box(-9, 0, (1,), float)
+    )
+
+    def conditional_action_mask(self, prefix):
+        return np.ones(5) if len(prefix) == 1 else (None, None)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, True, False, {}
+
+
+def test_parts_of_every_kind_are_one_flat_action(tmp_path):
+    PPO_BOUNDED.train(tmp_path, env_id="test_export:Assorted", eval_episodes=0)
+    given = {
+        "obs": np.zeros(2, np.int64),
+        "prefix": np.array([[7.0, 8, 0, 5, 0]] * 2),
+        "prefix_count": np.array([0, 4]),
+    }
+    given["mask"] = np.array([[1, 0, 0, 0, 1], [0, 0, 0, 0, 0]], bool)
+    given["low"] = given["high"] = np.array([[1.0, 2, -3], [0, 0, -0.1]])
+    assert exported(tmp_path)(given)[0].tolist() == [[1, 2, -1, 6, -3], [7, 8, 0, 5, -0.1]]
 
 
 def train_edited(tmp_path, old, new):

@@ -9,7 +9,7 @@ from mask_tools.errors import InputError
 from mask_tools.evaluating.ranges import RangeWatch
 from mask_tools.exporting.files import Arrays
 from mask_tools.exporting.inputs import named_inputs
-from mask_tools.exporting.limits import LIMITS
+from mask_tools.exporting.limits import limits_of
 from mask_tools.exporting.noise import FreshNoise
 from mask_tools.runs.loading import Policy
 
@@ -32,14 +32,14 @@ class Examples(NamedTuple):
 
 def example(policy: Policy, greedy: bool, rng: np.random.Generator) -> Examples:
     """One state. A recurrent policy goes on from its last call."""
-    limits = LIMITS[policy.args.form](policy.form)
+    limits = limits_of(policy)
     obs, others, legal = limits.random_state(rng)
     deciders = limits.deciders(others)
     entries = named_inputs(policy.observations, obs)
     seat: dict[str, Any] = {"seat": rng.integers(policy.num_players)} if policy.needs_seat else {}
     memory = policy.player.memory
     with FreshNoise(torch.zeros(deciders.sum(), 0)) as noise:
-        outputs = {"action": np.asarray(policy(obs, *legal, **seat | {"deterministic": greedy}))}
+        outputs = {"action": limits.as_output(policy(obs, *legal, **seat | {"deterministic": greedy}))}
     others |= seat
     if (next_memory := policy.player.memory) is not None:
         others["memory"] = (torch.zeros_like(next_memory) if memory is None else memory)[0].numpy()

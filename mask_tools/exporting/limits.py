@@ -14,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from mask_tools.exporting.files import Arrays
 from mask_tools.exporting.inputs import random_obs
+from mask_tools.reading.observations import one_hot
+from mask_tools.reading.parts import has_parts
+from mask_tools.runs.loading import Policy
 
 Inputs = dict[str, Tensor]
 
@@ -37,6 +40,21 @@ def or_first(part: Tensor, applies: Tensor | bool) -> Tensor:
     return part | (~part.any(-1, keepdim=True) & applies & (torch.arange(part.shape[-1]) == 0))
 
 
+def random_bounds(space: Any, rng: np.random.Generator) -> np.ndarray:
+    return np.sort([random_obs(space, 0, rng) for _ in range(2)], 0).astype(np.float64)
+
+
+def inside_or_nan(action: Tensor, bounds: Tensor, is_sound: Tensor, space: Any) -> Tensor:
+    """Like `cast_inside`, but it stays in float64. ONNX has no `nextafter`, but 0.6 eps rounds to the same."""
+    low, high = bounds.unbind(1)
+    dtype = getattr(torch, space.dtype.name)
+    sent = action.double().maximum(low).minimum(high).to(dtype).double()
+    steps = (sent < low).double() - (sent > high).double()
+    inward = (sent + steps * sent.abs() * 0.6 * torch.finfo(dtype).eps).to(dtype).double()
+    sent = torch.where((low <= inward) & (inward <= high), inward, sent)
+    return torch.where(is_sound & (low <= high), sent, torch.nan)
+
+
 class Limits:
     tracing: Callable[[], AbstractContextManager] = nullcontext  # a file calls `Agent.act` inside it
 
@@ -53,6 +71,10 @@ class Limits:
     def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
         """From what `Agent.act` gave. `is_sound`, (batch, 1), is False for an observation with NaN or infinity."""
         raise NotImplementedError
+
+    def as_output(self, action: Any) -> np.ndarray:
+        """From what `load`'s policy gave."""
+        return np.asarray(action)
 
     def deciders(self, inputs: Arrays) -> np.ndarray:
         """What `load` draws noise for in one state: each unit of a team that has a choice, or else the whole state."""
@@ -86,9 +108,8 @@ class ConditionalMask(Mask):
             return obs, inputs, legal
         actions = self.form.actions
         prefix, count = rng.integers(actions.nvec), rng.integers(len(actions.nvec))
-        forced = inputs["mask"].copy()
-        forced[: actions.offsets[count]] = False
-        forced[(actions.offsets + prefix)[:count]] = True
+        is_chosen = np.arange(actions.size) < actions.offsets[count]
+        forced = np.where(is_chosen, one_hot(prefix, np.array(actions.nvec)), inputs["mask"])
         return obs, {"prefix": prefix + actions.start, "prefix_count": np.array(count)} | inputs, [forced]
 
     def parts(self, given: Inputs) -> list[Tensor]:
@@ -145,15 +166,81 @@ class TeamMasks(Limits):
 
 class Bounds(Limits):
     def random_state(self, rng: np.random.Generator) -> tuple[Any, Arrays, list[Any]]:
-        low, high = np.sort([random_obs(self.form.action_space, 0, rng) for _ in range(2)], 0).astype(np.float64)
+        low, high = random_bounds(self.form.action_space, rng)
         return random_obs(self.form.observation_space, 0, rng), {"low": low, "high": high}, [low, high]
 
     def for_agent(self, given: Inputs) -> Any:
         return torch.stack([given[side].reshape(given[side].shape[0], -1) for side in ("low", "high")], 1)
 
     def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
-        low, high = self.for_agent(given).unbind(1)
-        return torch.where(is_sound & (low <= high), action.double().maximum(low).minimum(high), torch.nan)
+        return inside_or_nan(action, self.for_agent(given), is_sound, self.form.action_space)
+
+    def as_output(self, action: Any) -> np.ndarray:
+        return np.asarray(action, np.float64)
 
 
-LIMITS = {"masked": Mask, "items": Mask, "conditional": ConditionalMask, "team": TeamMasks, "bounded": Bounds}
+class MixedParts(Limits):
+    """An action is flat, in float64. `mask` covers its discrete parts, and `low` and `high` its Boxes.
+
+    A part that `prefix` holds gets a mask or bounds that leave no other choice.
+    """
+
+    def random_state(self, rng: np.random.Generator) -> tuple[Any, Arrays, list[Any]]:
+        count = rng.integers(len(self.form.parts.parts)) if self.form.asks else 0
+        answers, masks, bounds, values = [], [], [], []
+        for k, part in enumerate(self.form.parts.parts):
+            if actions := part.actions:
+                masks.append(random_mask(actions, actions.size, rng))
+                choice = rng.integers(actions.nvec)
+                values.append(choice + actions.start)
+                answers.append(one_hot(choice, np.array(actions.nvec)) if k < count else masks[-1])
+            else:
+                value, pair = random_obs(part.space, 0, rng), random_bounds(part.space, rng)
+                bounds.append(pair.reshape(2, -1))
+                values.append(value.ravel())
+                answers.append(np.array([value, value]) if k < count else pair)
+        inputs = {}
+        if self.form.asks:
+            inputs = {"prefix": self.as_output(values), "prefix_count": np.array(sum(map(len, values[:count])))}
+        inputs |= {"mask": np.hstack(masks)} if masks else {}
+        inputs |= dict(zip(["low", "high"], np.hstack(bounds))) if bounds else {}
+        return random_obs(self.form.observation_space, 0, rng), inputs, [lambda prefix: answers[len(prefix)]]
+
+    def for_agent(self, given: Inputs) -> Any:
+        """As `reading.parts` lays it out. What is not an amount of the action is a value of a one-hot."""
+        is_amount = self.form.parts.is_amount
+        sides = [torch.stack([given["low"], given["high"]], 1)] if "low" in given else []
+        sides += [torch.stack([torch.zeros_like(given["mask"]), given["mask"]], 1).double()] if "mask" in given else []
+        amounts_first = np.argsort(~is_amount, kind="stable")
+        bounds = torch.cat(sides, -1)[..., torch.tensor(amounts_first.argsort().tolist())]
+        if not self.form.asks:
+            return bounds
+        values: list[np.ndarray] = []  # that each number of an action may have. An amount's is not used
+        for part in self.form.parts.parts:
+            sizes, starts = (part.actions.nvec, part.actions.start) if part.actions else ([1] * part.size,) * 2
+            values += [start + np.arange(size) for size, start in zip(sizes, starts)]
+        places = torch.tensor([place for place, each in enumerate(values) for _ in each])
+        chosen = given["prefix"][:, places]
+        is_chosen = chosen == torch.tensor(np.hstack(values).tolist())
+        chosen = torch.where(torch.tensor(is_amount.tolist()), chosen, is_chosen.double())
+        return torch.where((places < given["prefix_count"][:, None])[:, None], chosen[:, None], bounds)
+
+    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
+        bounds, values = self.for_agent(given), []
+        for part in self.form.parts.parts:
+            own, own_bounds = action[:, part.columns], bounds[..., part.columns]
+            if actions := part.actions:
+                choice = torch.stack([hot.float().argmax(-1) for hot in own.split(actions.nvec, -1)], -1)
+                choice = or_minus_one(actions, choice, (own_bounds[:, 1] > 0) & is_sound)
+                values.append((choice + torch.tensor(actions.start.tolist())).double())
+            else:
+                values.append(inside_or_nan(own, own_bounds, is_sound, part.space))
+        return torch.cat(values, -1)
+
+    def as_output(self, action: Any) -> np.ndarray:
+        return np.concatenate(list(action.values() if isinstance(action, dict) else action), None, dtype=np.float64)
+
+
+def limits_of(policy: Policy) -> Limits:
+    kinds = {"masked": Mask, "items": Mask, "conditional": ConditionalMask, "team": TeamMasks, "bounded": Bounds}
+    return (MixedParts if has_parts(policy.form.action_space) else kinds[policy.args.form])(policy.form)

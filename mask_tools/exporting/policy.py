@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mask_tools.evaluating.player import Player
 from mask_tools.exporting.inputs import joined
-from mask_tools.exporting.limits import LIMITS
+from mask_tools.exporting.limits import limits_of
 from mask_tools.exporting.noise import Noise
 from mask_tools.runs.loading import Policy
 
@@ -20,7 +20,7 @@ class FilePolicy(nn.Module):
         super().__init__()
         self.agent = policy.agent.requires_grad_(False)
         self.form: Any = policy.form
-        self.limits = LIMITS[policy.args.form](policy.form)
+        self.limits = limits_of(policy)
         self.others = others
         self.dtype = dtype  # of the agent's observations
 
@@ -35,5 +35,7 @@ class FilePolicy(nn.Module):
             action = player(obs, self.limits.for_agent(given), seat)
 
         is_sound = (obs.reshape(obs.shape[0], -1).float().abs() < 2.0**63).all(-1, keepdim=True)
-        action = self.limits.to_env(action, given, is_sound).reshape(-1, *self.form.action_space.shape)
+        action = self.limits.to_env(action, given, is_sound)
+        if self.form.action_space.shape is not None:  # an action of parts stays flat
+            action = action.reshape(-1, *self.form.action_space.shape)
         return action if player.memory is None else (action, player.memory)
