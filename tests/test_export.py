@@ -25,6 +25,7 @@ from scripts import (
     ROOT,
     SELFPLAY,
     TEAM,
+    Script,
     as_script,
     checkpoint,
     each,
@@ -119,6 +120,8 @@ def order(run, env, given):
     return parts
 
 
+SEARCH = {"num_steps": 4, "simulations": 4, "batch_size": 32, "channels": 4, "learning_rate": 0.01}
+ALPHAZERO = Script("extras.alphazero_mask", "envs:TicTacToe-v0", SEARCH)
 # The env of each script, and the shape of the noise that it then takes.
 EPISODES = {
     PPO_MASK.name: ("envs:Harvest-v0", {"max_steps": 8}, [3 * 36]),
@@ -126,6 +129,7 @@ EPISODES = {
     DQN.name: ("Masked", {}, None),
     DDPG.name: ("Bounded", {}, None),
     SELFPLAY.name: ("classic/tictactoe-v3", {}, [9]),
+    ALPHAZERO.name: ("envs:TicTacToe-v0", {}, None),
     LSTM.name: ("Masked", {"nvec": [3, 5], "start": 2}, [2 * 5]),
     PPO_BOUNDED.name: ("envs:Restock-v0", {}, [3 + 3 * 26]),
     TEAM.name: ("envs:Crates-v0", {}, [3, 4]),
@@ -158,14 +162,14 @@ def turns(env, seed):
         obs, _, *ends, _ = env.step(actions[-1])
 
 
-@each(EVERY_SCRIPT)
+@each([*EVERY_SCRIPT, ALPHAZERO])
 def test_onnxruntime_alone_plays_whole_episodes_with_the_actions_of_load(script, tmp_path):
     name, kwargs, noise_shape = EPISODES[script.name]
     flags = {"env_id": name, "env_kwargs": "{}"} if "/" in name else script.env_flags(name, **kwargs)
     script.train(tmp_path, eval_episodes=0, **flags)
-    change_checkpoint(tmp_path, greedy=noise_shape is None)
+    change_checkpoint(tmp_path, greedy=noise_shape is None, needs_seat=script is ALPHAZERO)
     export.main(export.Args(tmp_path, tmp_path / "policy.onnx"))
-    if script in (DQN, LSTM):  # the other scripts' have tests below
+    if script in (DQN, LSTM, ALPHAZERO):  # the other scripts' have tests below
         export.main(export.Args(tmp_path, tmp_path / "policy.pt2"))  # which is written only if it plays like `load`
 
     env, policy = make_env(flags["env_id"], kwargs).unwrapped, script.module.load(tmp_path)
@@ -177,7 +181,8 @@ def test_onnxruntime_alone_plays_whole_episodes_with_the_actions_of_load(script,
             for obs, given, actions in turns(env, seed):
                 legal = [given[name] for name in ("mask", "low", "high") if name in given]
                 noise = rng.random(noise_shape or 0, np.float32)
-                given |= memory | ({"noise": noise} if noise_shape else {})
+                seat = {"seat": len(actions) % 2} if script is ALPHAZERO else {}
+                given |= seat | memory | ({"noise": noise} if noise_shape else {})
                 if loop := {PPO_FULL.name: part_by_part, PPO_BOUNDED.name: order}.get(script.name):
                     action, legal = loop(run, env, given), [env.conditional_action_mask]
                 else:
@@ -185,7 +190,7 @@ def test_onnxruntime_alone_plays_whole_episodes_with_the_actions_of_load(script,
                     memory = dict(zip(memory, state))
                 drawn = torch.from_numpy(noise[given["mask"].any(-1)] if script is TEAM else noise[None])
                 with Noise(drawn):
-                    expected = policy(obs, *legal)
+                    expected = policy(obs, *legal, **seat)
                 assert flat(action) == pytest.approx(flat(expected), rel=1e-4)
                 actions.append(action if script is PPO_BOUNDED else expected)
 
