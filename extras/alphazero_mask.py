@@ -35,7 +35,7 @@ class Args(SearchArgs):  # SearchArgs has the flags for the env, wandb, checkpoi
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:TicTacToe-v0"  # PettingZoo AEC or Gymnasium id, module:Id, module:Class or module:factory
     total_timesteps: int = 80_000  # moves to train on, such as 1e6
-    learning_rate: float = 2e-3  # of Adam
+    learning_rate: float = 4e-3  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     num_envs: int = 256  # games played at once, whose leaves share one call of the network
     num_steps: int = 16  # moves of each game per rollout
@@ -85,7 +85,7 @@ class Agent(nn.Module):
         self.first = BoardLayer(shape, args) if is_board else input_layer(obs_space, width)
         # An observation may not show who moves, so each seat has an embedding. Seats count from 1, and 0 is not told.
         self.seat = nn.Embedding.from_pretrained(torch.zeros(num_players + 1, width), freeze=False, padding_idx=0)
-        self.body = nn.Sequential(nn.ReLU())
+        self.body = nn.Sequential(nn.LayerNorm(width), nn.ReLU())
         for width, next_width in pairwise(args.hidden_sizes):
             self.body.extend([nn.Linear(width, next_width), nn.ReLU()])
         self.actor = nn.Linear(args.hidden_sizes[-1], num_actions)
