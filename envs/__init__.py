@@ -13,6 +13,7 @@ gym.register("Machines-v0", "envs.machines:MachinesEnv")
 gym.register("Restock-v0", "envs.restock:RestockEnv")
 gym.register("Packing-v0", "envs.knapsack:KnapsackEnv")  # or-gymnasium has the name Knapsack
 gym.register("Crates-v0", "envs.crates:CratesEnv")
+gym.register("Vault-v0", "envs.vault:VaultEnv")
 gym.register("Cards-v0", "envs.cards:CardsEnv")
 pettingzoo.register("aec", "CardsAEC-v0", "envs.cards:CardsAEC")
 pettingzoo.register("aec", "TicTacToe-v0", "envs.tictactoe:TicTacToe")

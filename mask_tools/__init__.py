@@ -22,6 +22,9 @@ from mask_tools.adapters.take_turns import TakeTurns
 from mask_tools.adapters.team import Team
 from mask_tools.adapters.versus import Versus
 from mask_tools.errors import InputError
+from mask_tools.imitating.labels import Labels
+from mask_tools.imitating.students import ImitationArgs
+from mask_tools.imitating.teachers import Teacher
 from mask_tools.networks.layers import ByComponent, input_layer
 from mask_tools.networks.obs_norm import ObsNorm
 from mask_tools.networks.reward_scale import RewardScale
@@ -61,10 +64,12 @@ __all__ = [
     "GameArgs",
     "GameMaskInInfo",
     "HotSeat",
+    "ImitationArgs",
     "InputError",
     "ItemArgs",
     "ItemSpace",
     "JointActions",
+    "Labels",
     "MaskInInfo",
     "MaskPerPart",
     "MixedArgs",
@@ -82,6 +87,7 @@ __all__ = [
     "SearchArgs",
     "Step",
     "TakeTurns",
+    "Teacher",
     "Team",
     "TeamArgs",
     "Versus",

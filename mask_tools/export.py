@@ -55,7 +55,7 @@ def our_script(name: str, run_dir: Path) -> Path:
     ours = [path for folder in ("", "extras") if (path := INSTALLED / folder / f"{Path(name).name}.py").is_file()]
     if not ours:
         raise InputError(f"the run is from {name}, which is no script of ours: name its file with --script")
-    copies = script_copies(run_dir)
+    copies = script_copies(run_dir, "student") or script_copies(run_dir)
     if not copies:
         print(f"note: the run keeps no copy of its script. If that was not {ours[0].name}, name it with --script")
     elif outline(copies[-1].read_bytes()).code != outline(ours[0].read_bytes()).code:

@@ -84,6 +84,7 @@ LSTM = Script("extras.ppo_lstm_mask", "Masked", PPO)
 PPO_BOUNDED = Script("extras.ppo_bounded", "Bounded", PPO)
 TEAM = Script("extras.ppo_team_mask", "envs:Crates-v0", PPO)
 PER_ACTION = Script("extras.ppo_per_action", "item_envs:Padded", PPO)
+IMITATE = Script("extras.imitate_mask", "Masked", {})  # which has no Agent of its own, and so is in no list
 ALL = [PPO_MASK, PPO_FULL, DQN, DDPG, SELFPLAY, LSTM, PPO_BOUNDED]  # that take an observation of any shape
 EVERY_SCRIPT = [*ALL, TEAM, PER_ACTION]
 MASKED_PPO = [PPO_MASK, PPO_FULL, SELFPLAY, LSTM]

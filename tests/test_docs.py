@@ -27,7 +27,7 @@ def run_command(program, words):
         tyro.cli(wraps(module.main)(lambda *_, **__: None), args=words)
     elif program == "envs.schedules":
         tyro.cli(module.main, args=words)
-    elif program == "mask_tools.export":
+    elif program in ("mask_tools.export", "mask_tools.record"):
         module.main(tyro.cli(module.Args, args=words))
     elif program.startswith("mask_tools."):  # their own tests run them
         tyro.cli(module.Args, args=words)

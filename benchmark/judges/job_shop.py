@@ -73,17 +73,19 @@ def most_work_remaining(tries: int, instance: Instance) -> float:
     return dispatch(shop, instance, policy)
 
 
-def cp_sat(seconds: float, instance: Instance) -> float:
-    """The textbook model, on one thread. Infinity if it has found nothing in the time."""
+def solve(seconds: float, instance: Instance) -> np.ndarray:
+    """Each operation's start, by CP-SAT's textbook model on one thread. Infinity if it finds nothing in the time."""
     cp_model: Any = importlib.import_module("ortools.sat.python.cp_model")
     model = cp_model.CpModel()
     horizon = int(instance.durations.sum())
     makespan = model.new_int_var(0, horizon, "")
     by_machine: dict[int, list[Any]] = {}
+    starts = []
     for route, durations in zip(instance.machines.tolist(), instance.durations.astype(int).tolist()):
         ready = 0
         for machine, duration in zip(route, durations):
             start = model.new_int_var(0, horizon, "")
+            starts.append(start)
             model.add(start >= ready)
             by_machine.setdefault(machine, []).append(model.new_fixed_size_interval_var(start, duration, ""))
             ready = start + duration
@@ -94,13 +96,18 @@ def cp_sat(seconds: float, instance: Instance) -> float:
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1
     solver.parameters.max_time_in_seconds = seconds
-    return solver.objective_value if solver.solve(model) in (cp_model.OPTIMAL, cp_model.FEASIBLE) else np.inf
+    found = solver.solve(model) in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+    return np.reshape([solver.value(start) if found else np.inf for start in starts], instance.machines.shape)
 
 
-def mean_gap(name: str, solve: Callable[[Instance], float]) -> store.Row:
+def cp_sat(seconds: float, instance: Instance) -> float:
+    return float((solve(seconds, instance) + instance.durations).max())
+
+
+def mean_gap(name: str, makespan: Callable[[Instance], float]) -> store.Row:
     instances = [taillard(number) for number in SETS[name]]
     began = time.process_time()
-    gaps = [100 * (solve(instance) / best_known - 1) for instance, best_known in instances]
+    gaps = [100 * (makespan(instance) / best_known - 1) for instance, best_known in instances]
     return {"gap": f"{np.mean(gaps):.1f}", "seconds": f"{(time.process_time() - began) / len(gaps):.2f}"}
 
 
@@ -118,8 +125,8 @@ def main(runs: Path = Path("runs/learning/job-shop/per-action"), baselines: bool
             f"most work remaining, {kind}": partial(most_work_remaining, tries),
             f"CP-SAT, in the time of our {kind}": partial(cp_sat, max(float(row["seconds"]) for row in ours)),
         }
-        for learner, solve in solvers.items() if baselines else ():
-            store.run_once(RESULTS, {"task": name, "learner": learner, "seed": ""}, partial(mean_gap, name, solve))
+        for learner, solver in solvers.items() if baselines else ():
+            store.run_once(RESULTS, {"task": name, "learner": learner, "seed": ""}, partial(mean_gap, name, solver))
 
 
 if __name__ == "__main__":

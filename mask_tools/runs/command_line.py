@@ -17,7 +17,17 @@ if TYPE_CHECKING:
 Args = TypeVar("Args", bound="RunArgs")
 
 # These say what to do this time, or name code to import, so they never come from a checkpoint.
-NOT_INHERITED = ("resume", "eval_only", "run_dir", "capture_video", "cuda", "env_id", "env_wrapper")
+NOT_INHERITED = (
+    "resume",
+    "eval_only",
+    "run_dir",
+    "capture_video",
+    "cuda",
+    "env_id",
+    "env_wrapper",
+    "student",
+    "teacher",
+)
 
 
 def whole_number(words: list[str]) -> int:

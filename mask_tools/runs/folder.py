@@ -67,7 +67,10 @@ def checkpoint_to_resume(args: RunArgs, folder: Path) -> Checkpoint | None:
             print(f"no checkpoint in {folder} yet: starting from the beginning, with only the given flags")
         return None
     checkpoint = read_checkpoint(folder, lazy=args.eval_only, script=args.algorithm)
-    stored, given = env_flags(checkpoint["args"]), env_flags(vars(args))
+    if not args.eval_only and ("student" in checkpoint["args"]) != hasattr(args, "student"):
+        raise InputError(f"{folder} is another script's run: start a new one from its weights with --init-from")
+    stored = env_flags({name: value for name, value in checkpoint["args"].items() if hasattr(args, name)})
+    given = env_flags(vars(args))
     if stored != given:
         raise InputError(f"{folder} was trained with {stored}, not {given}: repeat {stored}")
     print_changes(checkpoint["args"], args)

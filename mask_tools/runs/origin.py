@@ -13,22 +13,22 @@ from mask_tools.files import replacing
 RECORDED_PACKAGES = ("masked-rl", "torch", "numpy", "gymnasium", "pettingzoo", "tyro")
 
 
-def script_copies(folder: Path) -> list[Path]:
+def script_copies(folder: Path, stem: str = "script") -> list[Path]:
     """One for each version of the script that was started in `folder`, the first one first."""
     copies = []
-    path = folder / "script.py"
+    path = folder / f"{stem}.py"
     while path.is_file():
         copies.append(path)
-        path = folder / f"script-{len(copies) + 1}.py"
+        path = folder / f"{stem}-{len(copies) + 1}.py"
     return copies
 
 
-def keep_script(folder: Path, source: bytes) -> str:
+def keep_script(folder: Path, source: bytes, stem: str = "script") -> str:
     """Returns the copy's name. An earlier copy is never replaced."""
-    copies = script_copies(folder)
+    copies = script_copies(folder, stem)
     if copies and copies[-1].read_bytes() == source:
         return copies[-1].name
-    name = f"script-{len(copies) + 1}.py" if copies else "script.py"
+    name = f"{stem}-{len(copies) + 1}.py" if copies else f"{stem}.py"
     with replacing(folder / name) as draft:
         draft.write_bytes(source)
     return name

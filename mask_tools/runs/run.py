@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
@@ -29,7 +29,7 @@ from mask_tools.runs.limits import checked
 from mask_tools.runs.logs import Logs
 from mask_tools.runs.metrics import Metrics
 from mask_tools.runs.migrations import FORMAT_VERSION
-from mask_tools.runs.origin import record_origin
+from mask_tools.runs.origin import keep_script, record_origin
 from mask_tools.runs.signals import StopSignals
 from mask_tools.runs.spaces import same_spaces, stored_form
 from mask_tools.runs.tracking import Tracker
@@ -123,6 +123,9 @@ class Run(Generic[Args]):
             self.load(self.resumed)
         elif self.source:
             load_what_matches(self.agent, self.source)
+            is_clone = "student" in self.source["args"] and self.source["args"]["env_id"] == self.args.env_id
+            if is_clone and "reward_scale" in parts:  # the unit of the values that its critic has learned
+                load_part(parts["reward_scale"], self.source["state"]["reward_scale"], self.source)
         stored_parts = self.resumed["state"] if self.resumed else ["agent"]
         for name, part in parts.items():
             if self.source and name not in stored_parts and isinstance(part, type(self.agent)):
@@ -151,6 +154,8 @@ class Run(Generic[Args]):
         with suppress(FileNotFoundError):
             (self.dir / "result.json").replace(self.dir / "result-before-resume.json")
         record_origin(self.dir, script_path(self.args), sys.argv, step=self.step, flags=settings(self.args))
+        if student := getattr(self.args, "script", None):
+            keep_script(self.dir, Path(student.__file__).read_bytes(), "student")
         self.logs = Logs(self.args, self.dir, self.step, self.tracker, self.stack)
         self.probes.add(self.envs)
         if self.eval_envs:
@@ -250,7 +255,7 @@ class Run(Generic[Args]):
         took = time.monotonic() - began
         self.save_at = time.monotonic() + max(self.args.checkpoint_seconds, 10 * took)  # so most time goes to training
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, more_scores: Callable[[], dict[str, Any]] = dict) -> dict[str, Any]:
         """Saves, evaluates through `agent.act` on new envs, and returns what result.json holds."""
         trained = self.training
         if trained:
@@ -271,6 +276,7 @@ class Run(Generic[Args]):
         else:
             with suppress(OSError):  # those were another evaluation's. A folder that is read-only is reported below
                 (self.dir / "best_episodes.json").unlink()
+        result |= more_scores()
         result |= {"illegal_actions_reported": self.reported_before + self.reported(), "run_dir": str(self.dir)}
         for key, value in result.items():
             print(f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}")

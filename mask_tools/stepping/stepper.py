@@ -10,7 +10,7 @@ from mask_tools.errors import IllegalAction, InputError
 from mask_tools.reading.arrays import as_scalar
 from mask_tools.reading.complaints import complaints
 from mask_tools.reading.forms import Form, Info, form_of
-from mask_tools.reading.places import attribute
+from mask_tools.reading.places import attribute, look_up
 from mask_tools.runs.args import RunArgs
 from mask_tools.stepping.making import seed_globals
 
@@ -87,7 +87,7 @@ class Stepper:
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
             raise InputError("reset does not return (obs, info), as in the old gym API")
         obs, self.info = self.in_order(answer)
-        self.raw_obs = obs  # for --eval-opponent
+        self.raw_obs = obs  # for a teacher or an --eval-opponent
         if not hasattr(self, "form"):
             form = form_of(self.args, self.action_space)
             space = getattr(self.env, "single_observation_space", self.env.observation_space)
@@ -150,6 +150,9 @@ class Stepper:
         logged = {info_column(key): as_scalar(info.get(key)) for key in ("win", *self.args.log_info)}
         own = {"return": returns[0], "by seat": returns, "length": length, "cut": cut}
         return logged | own
+
+    def look_up(self, source: str) -> Any:
+        return look_up(source, self.env, self.raw_obs, self.info)
 
     def query(self, name: str, args: tuple[Any, ...]) -> Any:
         value = getattr(self, name) if hasattr(self, name) else attribute(self.env, name)

@@ -4,7 +4,7 @@ import ast
 import re
 
 import pytest
-from scripts import EVERY_SCRIPT, ROOT, each
+from scripts import EVERY_SCRIPT, IMITATE, ROOT, each
 
 import mask_tools
 
@@ -18,11 +18,11 @@ def definitions(script):
     return {node.name: ast.get_source_segment(source, node) for node in nodes}
 
 
-DEFINITIONS = {script.name: definitions(script) for script in EVERY_SCRIPT}
+DEFINITIONS = {script.name: definitions(script) for script in [*EVERY_SCRIPT, IMITATE]}
 
 
 def test_every_script_is_listed():
-    assert {script.path for script in EVERY_SCRIPT} == {*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")}
+    assert {script.path for script in [*EVERY_SCRIPT, IMITATE]} == {*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")}
 
 
 @pytest.mark.parametrize("name", REPEATED)

@@ -1,0 +1,1 @@
+"""The plumbing of imitation: students, teachers, logs, and the labels that these give."""
