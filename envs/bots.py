@@ -23,14 +23,20 @@ COLUMN_BITS: list[int] = CELL_BITS.sum(0).tolist()
 BOTTOM_ROW = int(CELL_BITS[-1].sum())
 
 
-def bitboards(obs: Any) -> tuple[int, int]:
-    """The mover's stones, and the opponent's."""
+def own_planes(obs: Any) -> np.ndarray:
+    """The board as PettingZoo shows it."""
     planes = np.asarray(obs["observation"] if isinstance(obs, dict) else obs)
     if planes.shape == (3, ROWS, COLUMNS):  # OpenSpiel's: the bottom row first, and a plane for each seat
         mover = int(planes[0].sum() > planes[1].sum())
         planes = np.stack([planes[mover], planes[1 - mover]], -1)[::-1]
     if planes.shape != (ROWS, COLUMNS, 2):
         raise ValueError(f"a Connect Four board has the shape {(ROWS, COLUMNS, 2)}, not {planes.shape}")
+    return planes
+
+
+def bitboards(obs: Any) -> tuple[int, int]:
+    """The mover's stones, and the opponent's."""
+    planes = own_planes(obs)
     return int(CELL_BITS[planes[..., 0] == 1].sum()), int(CELL_BITS[planes[..., 1] == 1].sum())
 
 

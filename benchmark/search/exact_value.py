@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmark import store
 from mask_tools import OpenSpiel
+from mask_tools.searching.positions import Position, position_in
 
 POSITIONS = 2000
+STORED = store.PUBLISHED / "connect_four_positions.csv"
 
 
 class Problem(NamedTuple):
@@ -18,6 +21,14 @@ class Problem(NamedTuple):
 
 @cache
 def problems() -> list[Problem]:
+    """They are stored, so only making them anew needs the solver."""
+    if not STORED.exists():
+        lines = [f"{''.join(map(str, moves))},{''.join(map(str, sorted(good)))}" for moves, good in solved()]
+        STORED.write_text("\n".join(["moves,good", *lines, ""]), "utf-8")
+    return [Problem(tuple(map(int, row["moves"])), set(map(int, row["good"]))) for row in store.read(STORED)]
+
+
+def solved() -> list[Problem]:
     """Distinct positions in which some move loses the value, from games whose moves are by halves perfect or random."""
     from bitbully import BitBully, Board
 
@@ -43,6 +54,18 @@ def game_after(moves: Sequence[int]) -> OpenSpiel:
     for move in moves:
         game.step(move)
     return game
+
+
+def roots_of(games: list[OpenSpiel], form: Any) -> list[Position]:
+    roots = [position_in(game, form, end_on_empty_mask=False) for game in games]
+    for root in roots:
+        root.take_up(None, {})
+    return roots
+
+
+def searched(policy: Any, simulations: int, games: list[OpenSpiel]) -> Sequence[int]:
+    """What `policy.search` plays in each game, all in lockstep."""
+    return policy.agent.search(roots_of(games, policy.form), simulations).tolist()
 
 
 def kept(player: Callable[[list[OpenSpiel]], Sequence[int]]) -> float:
