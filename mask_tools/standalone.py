@@ -37,6 +37,14 @@ def providers() -> Mapping[str, list[str]]:
     return importlib.metadata.packages_distributions()
 
 
+def required_imports(node: ast.AST) -> list[Import]:
+    """All but those in a `try` that expects the package to be missing."""
+    handled = [ast.unparse(handler.type) for handler in getattr(node, "handlers", []) if handler.type]
+    if {"ImportError", "ModuleNotFoundError"} & set(handled):
+        return []
+    return imports_in(node) + [one for child in ast.iter_child_nodes(node) for one in required_imports(child)]
+
+
 def header(imports: list[Import]) -> str:
     """What `uv run` and `pipx run` read. A module that no installed package provides is taken for the user's own."""
     modules = {one.module.partition(".")[0] for one in imports} - sys.stdlib_module_names
@@ -73,12 +81,14 @@ def standalone(path: Path) -> str:
         raise InputError(f"cannot read {path} as Python: {error}") from error
     if not script.tree.body:
         raise InputError(f"{path} is empty. A shell empties the file after `>` first, so that must be another one")
+    if "ImitationArgs" in script.imports:
+        raise InputError(f"{path} trains another script's network, which it imports, so it cannot be one file")
     text = with_plumbing(script)
-    imports = [one for node in ast.walk(ast.parse(text)) for one in imports_in(node)]
-    for one in imports:
+    tree = ast.parse(text)
+    for one in (one for node in ast.walk(tree) for one in imports_in(node)):
         if one.is_ours:
             raise InputError(f"`{one}` stands inside a function or a block: move it to the top of the script")
-    return text if re.search(r"(?m)^# /// script$", text) else f"{header(imports)}\n{text}"
+    return text if re.search(r"(?m)^# /// script$", text) else f"{header(required_imports(tree))}\n{text}"
 
 
 def main(script: Path, /) -> None:

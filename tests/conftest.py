@@ -1,3 +1,4 @@
+import gc
 import os
 
 from hypothesis import settings
@@ -5,3 +6,9 @@ from hypothesis import settings
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the millions of objects that the imports have made."""
+    gc.freeze()
+    gc.set_threshold(20_000)

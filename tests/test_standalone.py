@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import cache
 
 import pytest
 from scripts import (
@@ -26,6 +27,11 @@ from mask_tools.errors import InputError
 from mask_tools.standalone import FLOORS, standalone
 
 
+@cache
+def ours(path):
+    return standalone(path)
+
+
 def one_file(text, tmp_path):
     (tmp_path / "edited.py").write_text(text, "utf-8")
     return standalone(tmp_path / "edited.py")
@@ -37,7 +43,7 @@ def dependencies(text):
 
 @each(EVERY_SCRIPT)
 def test_the_one_file_trains_as_the_script_does_and_each_resumes_the_others_run(script, tmp_path):
-    alone = as_script(script, standalone(script.path))
+    alone = as_script(script, ours(script.path))
     for first, second, folder in [(script, alone, tmp_path / "a"), (alone, script, tmp_path / "b")]:
         first.train(folder)
         second.train(folder, resume=True, total_timesteps=128)
@@ -47,7 +53,7 @@ def test_the_one_file_trains_as_the_script_does_and_each_resumes_the_others_run(
 
 def test_no_one_file_has_an_undefined_name_or_an_unused_import(tmp_path):
     for script in EVERY_SCRIPT:
-        (tmp_path / script.path.name).write_text(standalone(script.path), "utf-8")
+        (tmp_path / script.path.name).write_text(ours(script.path), "utf-8")
     words = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
     checked = subprocess.run(words, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
@@ -55,7 +61,7 @@ def test_no_one_file_has_an_undefined_name_or_an_unused_import(tmp_path):
 
 def test_it_holds_only_the_plumbing_that_the_script_uses():
     def defined(script):
-        return {getattr(node, "name", None) for node in ast.parse(standalone(script.path)).body}
+        return {getattr(node, "name", None) for node in ast.parse(ours(script.path)).body}
 
     assert {"Run", "find_mask", "SparseLinear"} <= defined(PPO_MASK)
     assert not {"ReplayBuffer", "bound_metrics", "Versus", "MaskInInfo"} & defined(PPO_MASK)
@@ -73,7 +79,7 @@ def test_the_header_lists_the_projects_dependencies_and_what_an_edit_imports(tmp
 
 def test_an_edit_may_use_any_name_that_the_plumbing_has(tmp_path):
     source = PPO_MASK.path.read_text()
-    theirs = {name for name in vars(as_script(PPO_MASK, standalone(PPO_MASK.path)).module) if "__" not in name}
+    theirs = {name for name in vars(as_script(PPO_MASK, ours(PPO_MASK.path)).module) if "__" not in name}
     clashing = sorted(name for name in theirs if not re.search(rf"\b{name}\b", source))
     assert {"Player", "ConditionalArgs", "shlex", "importlib", "FORMS"} <= set(clashing)
     edit = "".join(f"{name} = 'é'\n" for name in clashing)
@@ -91,6 +97,7 @@ def test_an_edit_may_use_any_name_that_the_plumbing_has(tmp_path):
         ("import mask_tools", "Write `from mask_tools import NAME`"),
         ("from mask_tools import Adam", "`from mask_tools import Adam` names no function"),
         ("def f():\n    from mask_tools import Versus", "move it to the top"),
+        ("from mask_tools import ImitationArgs", "another script's network"),
         ("def f(:", "cannot read"),
     ],
 )
@@ -107,7 +114,7 @@ def test_a_copy_from_an_earlier_release_is_sent_to_the_changelog(line, tmp_path)
 
 def test_a_file_saved_on_windows_reads_like_any_other_and_a_minimal_script_stays_as_it_is(tmp_path):
     (tmp_path / "mine.py").write_text(PPO_MASK.path.read_text(), "utf-8-sig", newline="\r\n")
-    assert standalone(tmp_path / "mine.py") == standalone(PPO_MASK.path)
+    assert standalone(tmp_path / "mine.py") == ours(PPO_MASK.path)
     assert standalone(ROOT / "minimal/ppo_mask.py").endswith((ROOT / "minimal/ppo_mask.py").read_text())
 
 

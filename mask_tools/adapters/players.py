@@ -23,7 +23,8 @@ from pettingzoo import AECEnv
 from mask_tools.adapters.bases import Info
 from mask_tools.adapters.mask_in_info import MaskError, MaskReader, choices, convert
 from mask_tools.errors import InputError
-from mask_tools.runs import loading
+from mask_tools.runs.loading import Policy as SavedPolicy
+from mask_tools.runs.loading import SearchPolicy
 
 Policy = Callable[..., Any]
 
@@ -118,10 +119,10 @@ class Player:
             self.parameters = set(inspect.signature(self.policy).parameters)
         except Exception as error:
             raise PlayError(f"cannot make the player {self.name}: {type(error).__name__}: {error}") from error
-        self.is_saved_run = isinstance(self.policy, loading.Policy)
-        self.takes_lists = isinstance(self.policy, loading.Policy) and self.policy.args.mask_indices
+        self.is_saved_run = isinstance(self.policy, SavedPolicy)
+        self.takes_lists = isinstance(self.policy, SavedPolicy) and self.policy.args.mask_indices
         self.sample = sample
-        self.simulations = simulations if isinstance(self.policy, loading.SearchPolicy) else 0
+        self.simulations = simulations if isinstance(self.policy, SearchPolicy) else 0
 
     def reset(self, rng: np.random.Generator) -> None:
         if hasattr(self.policy, "reset"):

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from mask_tools.errors import InputError
-from mask_tools.inlining.source import Import, Source, bound_by, global_uses
+from mask_tools.inlining.source import Import, Source, bound_by, uses_in
 
 ROOT = Path(__file__).parents[2]
 UPGRADE = "If the script is a copy from an earlier release, CHANGELOG.md has the steps that keep it working"
@@ -60,8 +60,8 @@ class Plumbing:
     def mentioned(self, module: str, node: ast.stmt) -> dict[str, Import]:
         """The origins of the top-level names that a statement reads or binds."""
         source = read_module(module)
-        names = sorted({use.id for use in global_uses(node)} | set(bound_by(node)))
-        return {name: origin(Import(module, name)) for name in names if name in source.imports | source.definitions}
+        names = ({use.id for use in uses_in(node)} | set(bound_by(node))) & {*source.imports, *source.definitions}
+        return {name: origin(Import(module, name)) for name in sorted(names)}
 
     def imports(self) -> set[str]:
         """The statements that import from other packages."""

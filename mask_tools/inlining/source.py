@@ -3,6 +3,7 @@
 import ast
 import tokenize
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,6 +72,11 @@ def global_uses(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[
         yield from global_uses(child, local)
 
 
+@cache
+def uses_in(statement: ast.stmt) -> tuple[ast.Name, ...]:
+    return tuple(global_uses(statement))
+
+
 class Source:
     def __init__(self, path: Path) -> None:
         with tokenize.open(path) as file:
@@ -94,7 +100,7 @@ class Source:
     def text(self, node: ast.stmt, renamed: dict[str, str]) -> str:
         """A top-level statement and the comment above it, with the top-level names in `renamed` replaced."""
         lines = self.lines.copy()
-        places = list(global_uses(node))
+        places = list(uses_in(node))
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             places += [part for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]

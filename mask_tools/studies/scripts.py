@@ -84,6 +84,7 @@ def module_file(name: str, folders: list[Path]) -> Path | None:
 def imported_code(script: Path, words: list[str]) -> dict[str, str]:
     """A digest of each module, the user's or ours, that the script or a flag like `--env-id module:Id` leads to."""
     folders = [script.parent, Path(), *map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep)), INSTALLED]
+    folders = list(dict.fromkeys(folder.resolve() for folder in folders))  # they are often all the same
     first = outline(script.read_bytes())
     waiting = first.imports + re.findall(r"(\w[\w.]*):\w", " ".join(first.flags(words).values()))
     seen, digests = {""}, {}

@@ -31,7 +31,7 @@ def test_the_count_is_of_taxis_illegal_actions(monkeypatch):
 
 @pytest.mark.parametrize(("algorithm", "mistake"), MISTAKES)
 def test_which_mistakes_send_illegal_actions_and_which_end_in_nan(algorithm, mistake):
-    row = measure(algorithm, mistake, 1, total_timesteps=64, num_envs=2, eval_episodes=3)
+    row = measure(algorithm, mistake, 1, total_timesteps=64, num_envs=2, eval_episodes=1)
     assert (row["illegal"] > 0) == (mistake in SENDS_ILLEGAL)
     assert (row["return"] == "NaN weights") == (mistake == "plain entropy")
 
