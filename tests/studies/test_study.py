@@ -51,14 +51,14 @@ def assert_whole(folder, steps):
 
 
 def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
-    real_study(here, [1, 2], 2000)
+    real_study(here, [1, 2], 3000)
     words, runs = ["-m", "mask_tools.study", "real.toml", "--jobs", "1"], here / "runs/real/toy/ppo"
     process = start(words, here, os.environ["PYTHONPATH"])
     wait_for(lambda: is_training(runs / "2"), process)
     os.killpg(process.pid, signal.SIGINT)
     code, output = finish(process)
     assert code == 130 and "Traceback" not in output
-    assert 0 < checkpoint(runs / "2")["global_step"] < 2000
+    assert 0 < checkpoint(runs / "2")["global_step"] < 3000
 
     for _ in range(2):
         study.main(study.Args("real.toml"))
@@ -67,14 +67,14 @@ def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
     assert [log.count("starting from the beginning") for log in logs] == [1, 1]
     assert [log.count("eval_return_mean") for log in logs] == [1, 1]  # ends
     assert pd.read_csv("runs/real/runs.csv")["seed"].tolist() == [1, 2]
-    assert_whole(runs / "2", 2000)
+    assert_whole(runs / "2", 3000)
     steps = [json.loads(line)["step"] for line in (runs / "2/origin.jsonl").read_text().splitlines()]
     assert steps[0] == 0 < steps[1] and (runs / "2/script.py").read_bytes() == PPO_MASK.path.read_bytes()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_preempted_submitit_job_saves_and_resumes(here):
-    real_study(here, [1], 2000)
+    real_study(here, [1], 4000)
     launch = Launch(read_study("real.toml")[0], here / "run")
     job = starter("submitit-local", here / "submitit", "{}")(launch)
     deadline = time.monotonic() + 120
@@ -87,7 +87,7 @@ def test_a_preempted_submitit_job_saves_and_resumes(here):
     job.result()
     log = launch.read("log.txt")
     assert launch.finished() and log.count("stopped at step") == log.count("starting from the beginning") == 1
-    assert_whole(launch.folder, 2000)
+    assert_whole(launch.folder, 4000)
 
 
 @pytest.mark.parametrize("executor", ["processes", "submitit-local"])
