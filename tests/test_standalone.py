@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 from scripts import (
+    ALPHAZERO,
     DDPG,
     EVERY_SCRIPT,
     LSTM,
@@ -41,7 +42,7 @@ def dependencies(text):
     return tomllib.loads(re.sub("(?m)^# ", "", text.split("# ///")[1].removeprefix(" script")))["dependencies"]
 
 
-@each(EVERY_SCRIPT)
+@each([*EVERY_SCRIPT, ALPHAZERO])
 def test_the_one_file_trains_as_the_script_does_and_each_resumes_the_others_run(script, tmp_path):
     alone = as_script(script, ours(script.path))
     for first, second, folder in [(script, alone, tmp_path / "a"), (alone, script, tmp_path / "b")]:
@@ -52,7 +53,7 @@ def test_the_one_file_trains_as_the_script_does_and_each_resumes_the_others_run(
 
 
 def test_no_one_file_has_an_undefined_name_or_an_unused_import(tmp_path):
-    for script in EVERY_SCRIPT:
+    for script in [*EVERY_SCRIPT, ALPHAZERO]:
         (tmp_path / script.path.name).write_text(ours(script.path), "utf-8")
     words = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
     checked = subprocess.run(words, capture_output=True, text=True)

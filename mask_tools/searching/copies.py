@@ -77,4 +77,5 @@ class Reader(pickle.Unpickler):
     shared: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.shared.__getitem__ if (module, name) == (__name__, "shared") else super().find_class(module, name)
+        found = super().find_class(module, name)
+        return self.shared.__getitem__ if found is shared else found

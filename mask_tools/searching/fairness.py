@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mask_tools.adapters.open_spiel import OpenSpiel
 from mask_tools.errors import InputError
 from mask_tools.reading.places import attribute
 from mask_tools.searching.copies import copy_of
-from mask_tools.searching.positions import Position, inner_env, position_in
+from mask_tools.searching.positions import Position, inner_env, is_plain_spiel, position_in
 from mask_tools.stepping.envs import Envs
 from mask_tools.stepping.making import global_generators_kept, seed_globals
 
@@ -41,7 +40,7 @@ def require_searchable(envs: Sequence[Any], form: Any, args: Any) -> None:
     for declared, what in ("hidden_moves", "hidden information"), ("has_chance", "chance"):
         if attribute(envs[0], declared):
             raise InputError(f"this game has {what}, which a search in copies of it would see or foresee. {INSTEAD}")
-    if type(envs[0]) is OpenSpiel:  # whose declarations and copies are exact
+    if is_plain_spiel(envs[0]):  # whose declarations and copies are exact
         return
 
     def starter(env: Any, seed: int) -> Start:

@@ -6,7 +6,6 @@ import numpy as np
 from gymnasium.wrappers import RecordVideo
 from pettingzoo import AECEnv
 
-from mask_tools.adapters.open_spiel import OpenSpiel
 from mask_tools.errors import InputError
 from mask_tools.reading.actions import EMPTY_MASK
 from mask_tools.reading.arrays import as_reward
@@ -134,7 +133,7 @@ class TurnPosition(Position):
 class SpielPosition(TurnPosition):
     """Plays on OpenSpiel's own state, which is much quicker than playing through the AEC env."""
 
-    def __init__(self, env: OpenSpiel, form: Any, end_on_empty_mask: bool = False) -> None:
+    def __init__(self, env: Any, form: Any) -> None:
         super().__init__(env, form)
         self.state = env.spiel_state
         self.returns = env.paid
@@ -163,7 +162,13 @@ def inner_env(env: Any) -> Any:
     return env.env if isinstance(env, RecordVideo) else env
 
 
+def is_plain_spiel(env: Any) -> bool:
+    """mask_tools.OpenSpiel itself, and no subclass or wrapper, which may have changed the game."""
+    return type(env).__name__ == "OpenSpiel" and "spiel_state" in vars(env)
+
+
 def position_in(env: Any, form: Any, end_on_empty_mask: bool) -> Position:
-    is_plain_spiel = type(env) is OpenSpiel and form.source == "obs:action_mask"
-    kind = SpielPosition if is_plain_spiel else TurnPosition if isinstance(env, AECEnv) else Position
+    if is_plain_spiel(env) and form.source == "obs:action_mask":
+        return SpielPosition(env, form)
+    kind = TurnPosition if isinstance(env, AECEnv) else Position
     return kind(env, form, end_on_empty_mask)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fake_gpu import GPU, FakeGpu
-from scripts import DQN, EVERY_SCRIPT, PER_ACTION, PPO_FULL, PPO_MASK, ROOT, SELFPLAY, TEAM, each
+from scripts import ALPHAZERO, DQN, EVERY_SCRIPT, PER_ACTION, PPO_FULL, PPO_MASK, ROOT, SELFPLAY, TEAM, each
 
 MINIMAL = sorted(path.stem for path in ROOT.glob("minimal/*.py"))
 
@@ -41,7 +41,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does(gpu, mistake):
         mistake(x)
 
 
-@each(EVERY_SCRIPT)
+@each([*EVERY_SCRIPT, ALPHAZERO])
 def test_a_full_script_trains_evaluates_and_resumes_across_devices(script, gpu, tmp_path):
     for steps, cuda in ((48, True), (96, False), (144, True)):
         gpu.calls_on_gpu = 0

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from scripts import (
+    ALPHAZERO,
     DDPG,
     DQN,
     EVERY_SCRIPT,
@@ -34,6 +35,7 @@ from mask_tools.runs.migrations import FORMAT_VERSION
 FOLDER = ROOT / "tests/checkpoints"
 DEEP = {"hidden_sizes": (8, 4)}
 CASES = {script.name.removeprefix("extras."): (script, {}, {}) for script in EVERY_SCRIPT} | {
+    "alphazero_mask": (ALPHAZERO, {}, DEEP),
     "ppo_mask_sparse": (PPO_MASK, {"obs": "hwc"}, {"sparse_obs": True}),
     "ppo_mask_cnn": (PPO_MASK, {"obs": "hwc"}, {"cnn": "hwc", "hidden_sizes": (2,)}),
     "ppo_mask_embedding": (PPO_MASK, {"obs": "discrete", "nvec": [4, 6]}, {}),
@@ -106,7 +108,9 @@ def test_a_stored_run_acts_as_it_did_opens_whole_and_goes_on(stored, tmp_path):
 
 if __name__ == "__main__":
     for name, (script, keywords, flags) in CASES.items():
-        (folder := FOLDER / f"v{FORMAT_VERSION}" / name).mkdir(parents=True)
+        if (folder := FOLDER / f"v{FORMAT_VERSION}" / name).exists():
+            continue
+        folder.mkdir(parents=True)
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             script.train("run", env=keywords, learning_rate=0.03, **flags)
             shutil.copy("run/checkpoint.pt", folder)

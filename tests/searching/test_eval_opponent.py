@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from scripts import DQN, SELFPLAY, Script, each, scalars
+from scripts import ALPHAZERO, DQN, SELFPLAY, each, scalars
 
 from envs import bots
 from envs.tictactoe import TicTacToe
 from mask_tools import InputError, OpenSpiel, make_env
 from mask_tools.play import match
 
-ALPHAZERO = Script("extras.alphazero_mask", "envs:TicTacToe-v0", {"simulations": 2, "eval_simulations": 30})
 GAME = "envs:TicTacToe-v0"
 
 
@@ -18,7 +17,7 @@ GAME = "envs:TicTacToe-v0"
 def test_the_headline_is_that_of_a_match(script, tmp_path):
     """Both players are deterministic, so two games tell all."""
     result = script.train(tmp_path, GAME, eval_opponent="search_envs:lowest", eval_every=32)
-    played = match(TicTacToe(), [f"{script.name}:{tmp_path}", "search_envs:lowest"], 2, simulations=30)
+    played = match(TicTacToe(), [f"{script.name}:{tmp_path}", "search_envs:lowest"], 2, simulations=2)
     assert [result[f"eval_seat_{seat}_win_rate"] for seat in (0, 1)] == [game.total > 0 for game in played.games]
     assert result["eval_return_mean"] == np.mean([game.total for game in played.games])
     assert "eval/random_win_rate" in scalars(tmp_path)

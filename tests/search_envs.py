@@ -107,7 +107,10 @@ class Lock(gym.Env):
     def look(self):
         obs = np.zeros((4, 3), np.float32)
         obs[np.arange(len(self.typed)), np.array(self.typed, int) - 1] = 1
-        return obs, {"action_mask": np.arange(3) != (self.typed or [3])[-1] % 3}
+        return obs, {"action_mask": self.action_masks()}
+
+    def action_masks(self):
+        return np.arange(3) != (self.typed or [3])[-1] % 3
 
     def step(self, action):
         assert self.look()[1]["action_mask"][action - 1]
