@@ -25,6 +25,8 @@ sys.path.append(str(Path(__file__).parent.parent))  # finds mask_tools in a clon
 
 from mask_tools import ObsNorm, Policy, Position, ReplayBuffer, Run, SavedRun, SearchArgs, input_layer
 
+C_VISIT = 50  # the paper's c_visit: Q-values weigh as if the best move had this many more visits
+
 
 @dataclass
 class Args(SearchArgs):  # SearchArgs has the flags for the env, wandb, checkpoints and evaluation
@@ -34,8 +36,8 @@ class Args(SearchArgs):  # SearchArgs has the flags for the env, wandb, checkpoi
 
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run's name
     env_id: str = "envs:TicTacToe-v0"  # PettingZoo AEC or Gymnasium id, module:Id, module:Class or module:factory
-    total_timesteps: int = 80_000  # moves to train on, such as 1e6
-    learning_rate: float = 4e-3  # of Adam
+    total_timesteps: int = 60_000  # moves to train on, such as 1e6
+    learning_rate: float = 3e-3  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     num_envs: int = 256  # games played at once, whose leaves share one call of the network
     num_steps: int = 16  # moves of each game per rollout
@@ -48,8 +50,8 @@ class Args(SearchArgs):  # SearchArgs has the flags for the env, wandb, checkpoi
     opening_moves: int = 12  # half of the games open with up to this many random moves, for variety
 
     simulations: int = 16  # of the search for each move in training
-    candidates: int = 16  # the most moves that the search tries at the root
-    q_scale: float = 0.1  # how far the search's values outweigh the network's logits; c_scale in the paper
+    candidates: int = 8  # the most moves that the search tries at the root
+    q_scale: float = 0.04  # how far the search's values outweigh the network's logits; c_scale in the paper
 
     hidden_sizes: tuple[int, ...] = (256, 256)  # layer widths
     cnn: Literal["auto", "none", "chw", "hwc"] = "auto"  # start with a convolution; auto: if the observation is 3-D
@@ -83,7 +85,7 @@ class Agent(nn.Module):
         shape, width = obs_space.shape or (), args.hidden_sizes[0]
         is_board = len(shape) == 3 and args.cnn != "none"
         self.first = BoardLayer(shape, args) if is_board else input_layer(obs_space, width)
-        # An observation may not show who moves, so each seat has an embedding. Seats count from 1, and 0 is not told.
+        # Observations may not show who moves, so each seat has an embedding. Seat 0 is unknown, and player 0 has seat 1.
         self.seat = nn.Embedding.from_pretrained(torch.zeros(num_players + 1, width), freeze=False, padding_idx=0)
         self.body = nn.Sequential(nn.LayerNorm(width), nn.ReLU())
         for width, next_width in pairwise(args.hidden_sizes):
@@ -92,10 +94,10 @@ class Agent(nn.Module):
         self.critic = nn.Linear(args.hidden_sizes[-1], num_players)
         for weight in [*self.actor.parameters(), *self.critic.parameters()]:
             nn.init.zeros_(weight)  # so that the first searches follow rewards, and no noise
-        self.value_scale = nn.Buffer(torch.tensor(1.0))  # the usual size of a value, so that its unit does not matter
+        self.value_scale = nn.Buffer(torch.tensor(1.0))  # the root mean square of values, so that no unit matters
 
     def forward(self, obs: Tensor, mask: Tensor, seat: Tensor) -> tuple[Tensor, Tensor]:
-        """Of raw observations: log-probabilities, and a value for each player, counted on from the one who moves."""
+        """Of raw observations: log-probabilities, and a value for each player, with the mover's first."""
         hidden = self.body(self.first(self.normalise(obs)) + self.seat(seat))
         logits = torch.where(mask, self.actor(hidden), -torch.inf)  # MASK: the prior of an illegal move is exactly 0
         return logits.log_softmax(-1), self.critic(hidden) * self.value_scale
@@ -111,7 +113,7 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def evaluate(self, positions: list[Position]) -> tuple[np.ndarray, np.ndarray]:
-        """Log-probabilities (batch, num_actions), and values (batch, num_players) counted from player 0."""
+        """Log-probabilities (batch, num_actions), and values (batch, num_players) with player 0's first."""
         player = np.array([position.player for position in positions])
         obs, mask = np.array([p.obs for p in positions]), np.array([p.mask for p in positions])
         logprobs, values = self(*(torch.from_numpy(x).to(self.value_scale.device) for x in (obs, mask, player + 1)))
@@ -172,7 +174,7 @@ class Trees:
         self.done[:, node] = [position.done for position in positions]
 
     def improved_logits(self, games: np.ndarray, node: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
-        """The prior's logits plus the mover's scaled Q-values, and the visits. Both are (len(games), num_actions)."""
+        """The paper's logits + sigma(completed Q) for the mover, and the visits. Both are (len(games), num_actions)."""
         logprobs, child, player = self.logprobs[games, node], self.child[games, node], self.player[games, node]
         visits = self.visits[games[:, None], child]
         q = self.total[games[:, None], child, player[:, None]] / np.maximum(visits, 1)
@@ -182,7 +184,7 @@ class Trees:
         tried_q = (weights * q).sum(1) / np.maximum(weights.sum(1), 1e-12)
         mixed = (self.value[games, node, player] + visits.sum(1) * tried_q) / (1 + visits.sum(1))
         q = np.where(visits > 0, q, mixed[:, None]) / self.agent.value_scale.item()
-        return logprobs + self.args.q_scale * (50 + visits.max(1, keepdims=True)) * q, visits  # -inf stays -inf
+        return logprobs + self.args.q_scale * (C_VISIT + visits.max(1, keepdims=True)) * q, visits  # -inf stays -inf
 
     def policy(self, games: np.ndarray, node: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """The improved policy, and the visits. At the root it is the target that the network learns."""
@@ -201,7 +203,8 @@ class Trees:
             for game, parent, move in np.stack([games, node, action], 1)[is_new].tolist():
                 leaves[game] = self.positions[parent][game].after(move)
             self.child[games[is_new], node[is_new], action[is_new]] = len(self.positions)
-            node = last[games] = self.child[games, node, action]
+            node = self.child[games, node, action]
+            last[games] = node
             path.append((games, node))
             goes_on = ~is_new & ~self.done[games, node]
             games, node = games[goes_on], node[goes_on]
@@ -222,9 +225,9 @@ class Trees:
         # MASK: there are no more candidates than legal moves, and an illegal move's score is -inf, whatever its noise.
         candidates = np.isfinite(self.logprobs[:, 0]).sum(1).clip(1, self.args.candidates)
         schedules = np.array([halving_schedule(count, self.simulations) for count in candidates.tolist()])
-        for due in schedules.T:
+        for required in schedules.T:  # a move that was dropped falls behind in visits, so it never matches again
             logits, visits = self.improved_logits(self.games, 0)
-            self.simulate(np.where(visits == due[:, None], gumbel + logits, -np.inf).argmax(1))
+            self.simulate(np.where(visits == required[:, None], gumbel + logits, -np.inf).argmax(1))
         logits, visits = self.improved_logits(self.games, 0)
         return np.where(visits == visits.max(1, keepdims=True), gumbel + logits, -np.inf).argmax(1)
 
@@ -246,22 +249,23 @@ def play_move(agent: Agent, roots: list[Position], args: Args) -> tuple[np.ndarr
     obs, mask = np.array([root.obs for root in roots]), np.array([root.mask for root in roots])
     best = trees.search(gumbel=-torch.empty(mask.shape).exponential_().log().numpy())
     policy, _ = trees.policy(trees.games, 0)
-    child = trees.games, trees.child[trees.games, 0, best]
-    q = trees.total[child] / trees.visits[child][:, None]
+    chosen = (trees.games, trees.child[trees.games, 0, best])  # an index: the node that each best move leads to
+    q = trees.total[chosen] / trees.visits[chosen][:, None]
 
-    opening = trees.games % (2 * args.opening_moves + 1) - args.opening_moves  # each env's number of random moves
+    opening = np.linspace(-args.opening_moves, args.opening_moves, len(roots))  # random moves, for half of the envs
     at_random = (torch.rand(mask.shape).numpy() + mask).argmax(1)  # MASK: uniform over the legal moves
     action = np.where([root.length for root in roots] < opening, at_random, best)
-    goes_on = (action == best) & ~trees.done[child]
-    return action, Move(obs, mask, trees.player[:, 0], policy.astype(np.float32), q, trees.reward[child], goes_on)
+    goes_on = (action == best) & ~trees.done[chosen]
+    return action, Move(obs, mask, trees.player[:, 0], policy.astype(np.float32), q, trees.reward[chosen], goes_on)
 
 
 def value_targets(rollout: list[Move], args: Args) -> np.ndarray:
-    """TD(lambda) over the search's values, (num_steps * num_envs, num_players), counted on from the mover."""
+    """TD(lambda) over the search's values, (num_steps * num_envs, num_players), with the mover's first."""
     targets = [rollout[-1].q]
     for move in reversed(rollout[:-1]):
         followed = move.reward + args.gamma * targets[0]
-        targets.insert(0, move.q + args.td_lambda * move.goes_on[:, None] * (followed - move.q))
+        mixed = (1 - args.td_lambda) * move.q + args.td_lambda * followed
+        targets.insert(0, np.where(move.goes_on[:, None], mixed, move.q))
     return np.concatenate([rotated(target, move.player) for target, move in zip(targets, rollout)], dtype=np.float32)
 
 

@@ -32,7 +32,7 @@ def on_spiel(game: str, moves: int) -> str:
 
 CASES = {
     "tictactoe/alphazero": ALPHAZERO,
-    "connect-four/alphazero": on_spiel("connect_four", 1_100_000),
+    "connect-four/alphazero": on_spiel("connect_four", 1_000_000),
     "hex/alphazero": on_spiel("hex(board_size=7)", 200_000),
     "breakthrough/alphazero": on_spiel("breakthrough(rows=6,columns=6)", 150_000),
     "pegs/alphazero": f"{ALPHAZERO} {PEGS} --total-timesteps 100000",
