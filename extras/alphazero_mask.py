@@ -85,7 +85,7 @@ class Agent(nn.Module):
         shape, width = obs_space.shape or (), args.hidden_sizes[0]
         is_board = len(shape) == 3 and args.cnn != "none"
         self.first = BoardLayer(shape, args) if is_board else input_layer(obs_space, width)
-        # Observations may not show who moves, so each seat has an embedding. Seat 0 is unknown, and player 0 has seat 1.
+        # Observations may not show who moves, so each seat has an embedding. Seats count from 1, and 0 is unknown.
         self.seat = nn.Embedding.from_pretrained(torch.zeros(num_players + 1, width), freeze=False, padding_idx=0)
         self.body = nn.Sequential(nn.LayerNorm(width), nn.ReLU())
         for width, next_width in pairwise(args.hidden_sizes):
