@@ -3,7 +3,7 @@
     python -m benchmark.soak
     python -m benchmark.soak --share 0.01
 
-Masks are random, from one legal action to all. Bounds and budgets are random, from zero width to a million. The board
+Masks are random, from one legal action to all. Bounds and polytopes are random, from zero width to a million. The board
 games need envpool. A case that has passed is stored in --results and skipped on a restart.
 """
 
@@ -54,12 +54,12 @@ CASES = [
     Case("extras.ppo_per_action", "Masks", {"nvec": [4]}, PPO, 500_000),
     Case("ddpg_bounded", "Bounds", {}, REPLAY, 1_000_000),
     Case("extras.ppo_bounded", "Bounds", {}, PPO, 1_000_000),
+    Case("extras.ppo_bounded", "Mixed", {}, PPO, 250_000),
+    Case("extras.ppo_bounded", "constrained", {}, PPO, 1_000_000),
     Case("minimal.ppo_mask", "Masks", {"nvec": [9, 1, 4]}, PPO, 250_000),
     Case("minimal.ppo_full_mask", "Dependent", {"nvec": [6, 5]}, PPO, 250_000),
     Case("minimal.dqn_mask", "Masks", {"nvec": [12]}, REPLAY, 250_000),
     Case("minimal.ddpg_bounded", "Bounds", {}, REPLAY, 250_000),
-    Case("minimal.ppo_hybrid", "Mixed", {}, PPO, 250_000),
-    Case("minimal.ppo_hybrid", "budgeted", {}, PPO, 250_000),
     Case("minimal.acer_mask", "Masks", {"nvec": [12]}, {}, 250_000),
     Case("minimal.ppo_mask_torchrun", "Masks", {"nvec": [12]}, PPO, 250_000),
     Case("dqn_mask", "envpool", {"task": "TicTacToe-v1", "threads": 4}, REPLAY | POOL, 250_000),

@@ -17,7 +17,7 @@ import envs  # noqa: F401 (which registers ours)
 from benchmark.outside.tasks import TASKS
 
 SECONDS = 30
-NOT_COVERED = ("Machines-v0", "classic/rps-v2")  # an action of discrete and continuous parts; a game with no mask
+NOT_COVERED = ("classic/rps-v2",)  # a game with no mask
 
 
 def env_ids() -> list[str]:

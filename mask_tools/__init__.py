@@ -8,11 +8,11 @@ from mask_tools.adapters.agent_dicts import AgentDicts
 from mask_tools.adapters.batch_joint_actions import BatchJointActions
 from mask_tools.adapters.batch_mask_in_info import BatchMaskInInfo
 from mask_tools.adapters.bounds_in_info import BoundsInInfo
-from mask_tools.adapters.budget import Budget
 from mask_tools.adapters.flat_actions import FlatActions
 from mask_tools.adapters.from_vec_env import FromVecEnv
 from mask_tools.adapters.hot_seat import HotSeat
 from mask_tools.adapters.joint_actions import JointActions
+from mask_tools.adapters.linear_constraints import LinearConstraints
 from mask_tools.adapters.mask_in_info import GameMaskInInfo, MaskInInfo
 from mask_tools.adapters.mask_per_part import MaskPerPart
 from mask_tools.adapters.old_gym import OldGym
@@ -55,7 +55,6 @@ __all__ = [
     "BatchMaskInInfo",
     "BoundedArgs",
     "BoundsInInfo",
-    "Budget",
     "ByComponent",
     "ConditionalArgs",
     "Envs",
@@ -70,6 +69,7 @@ __all__ = [
     "ItemSpace",
     "JointActions",
     "Labels",
+    "LinearConstraints",
     "MaskInInfo",
     "MaskPerPart",
     "MixedArgs",

@@ -11,13 +11,13 @@ cause, and where several might be it gives each with the question that decides. 
 import sys
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 import tyro
 from gymnasium import spaces
 
 from mask_tools.checks import bounds, conditional, contracts, mask_flags, masks, players, teams
+from mask_tools.checks.by_part import ByPart
 from mask_tools.checks.experiment import report_evidence
 from mask_tools.checks.interface import examine_interface
 from mask_tools.checks.places import State
@@ -54,12 +54,16 @@ class Legal:
     source: str = "none"  # of a flat mask
 
 
-def examine_conditional(plan: Plan, method: str, report: Report) -> Legal:
+def examine_conditional(plan: Plan, state: State, method: str, report: Report) -> Legal:
     report.facts.append(f"mask: {method}, which depends on the sub-actions chosen so far")
-    report.notes.append("a conditional mask is not tested by experiment: only actions that it allows were sent")
+    player = ByPart("auto" if method == conditional.MICRORTS else method, state.action_space)
     if method != conditional.MICRORTS:
         plan = plan.flagged("--mask-source", method)
-    return Legal(partial(conditional.draw_conditional, method), {"": replace(plan, script="ppo_full_mask.py")})
+    return examine_parts(replace(plan, script="ppo_full_mask.py"), player, report)
+
+
+def examine_parts(plan: Plan, player: ByPart, report: Report) -> Legal:
+    return Legal(player.draw, {"it is": plan}, conditional.examine_by_part(plan, player, report))
 
 
 def examine_mask(plan: Plan, state: State, wanted: str, report: Report) -> Legal:
@@ -89,8 +93,7 @@ def require_discrete(space: spaces.Space) -> None:
         size = sum(sizes_of(space))
     except TypeError:
         raise Refusal(
-            f"no full script takes the action space {space}: use discrete parts, or one Box. "
-            "minimal/ppo_hybrid.py takes a Tuple of Discrete and Box parts, but the doctor cannot examine those"
+            f"no script takes the action space {space}: use discrete parts, a Box, or one Tuple or Dict of both"
         ) from None
     if size > MOST_ACTIONS:
         raise Refusal(f"a mask for {space} has {size:,} entries, and the limit is {MOST_ACTIONS:,}. Split the action")
@@ -157,11 +160,14 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
         return team
     plan, api = examine_interface(plan, args.one_player)
     with first_state(plan) as state:
+        is_mixed = conditional.is_mixed(state)
         is_bounded = isinstance(state.action_space, spaces.Box)
-        if not is_bounded:
+        if not (is_mixed or is_bounded):
             require_discrete(state.action_space)
-        method = None if is_bounded else conditional.find_conditional(state, args.mask_source)
-        if method:
+        method = None if is_mixed or is_bounded else conditional.find_conditional(state, args.mask_source)
+        if is_mixed:
+            plan, source = conditional.with_parts(plan, state, args.mask_source, args.bounds_source, report)
+        elif method:
             plan = conditional.with_flat_actions(plan, state, method)
         elif state.single and (team := teams.examine_rows(plan, state, args.mask_source, report)):
             return team
@@ -171,11 +177,15 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
     with first_state(plan) as state:
         report.facts += [f"API: {api}", f"observations: {state.space('observation_space')}"]
         report.facts.append(f"actions: {state.action_space}")
-        if is_bounded:
+        if is_mixed:
+            is_linear = any("LinearConstraints" in word for word in plan.wrappers)
+            report.facts.append(f"masks and bounds: {'method:action_constraints' if is_linear else source}")
+            legal = examine_parts(plan, ByPart(source, state.action_space), report)
+        elif is_bounded:
             bounded, place = bounds.examine_bounds(plan, state, args.bounds_source, report)
             legal = Legal(place.draw, {"": bounded})
         elif method:
-            legal = examine_conditional(plan, method, report)
+            legal = examine_conditional(plan, state, method, report)
         else:
             legal = examine_mask(plan, state, args.mask_source, report)
         examine_players(args, plan, state, legal, report)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 EXTRAS = {
-    "studies": "matplotlib pandas scipy tabulate",
+    "studies": "matplotlib pandas tabulate",
     "slurm": "submitit",
     "dashboard": "wandb-workspaces",
     "onnx": "onnx onnxscript onnxruntime",

@@ -8,9 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from envs.restock import MEAN_DEMAND
+
 MaskedPolicy = Callable[..., Any]  # (obs, mask) -> action. In a game it also takes `seat`
 BoundedPolicy = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]  # (obs, low, high) -> action
 
+EPISODES = 1000  # of a task with mixed actions
 TAXI_STEP_LIMIT = 200
 TICTACTOE_ROWS = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
 
@@ -119,6 +122,39 @@ def least_consumption_error(env: gym.Env, gamma: float) -> float:
 
     shares = [*np.linspace(0.05, 1, 20), env.get_wrapper_attr("optimal_consumption")(1.0, gamma)]
     return min(consumption_error(partial(consume, share), env, gamma) for share in shares)
+
+
+def returns_by_part(policy: MaskedPolicy, env: gym.Env) -> list[float]:
+    """Of seeded episodes, for a `policy(obs, env.conditional_action_mask)`."""
+    returns = []
+    for seed in range(EPISODES):
+        (obs, _), total, terminated = env.reset(seed=seed), 0.0, False
+        while not terminated:
+            obs, reward, terminated, _, _ = env.step(policy(obs, env.get_wrapper_attr("conditional_action_mask")))
+            total += float(reward)
+        returns.append(total)
+    return returns
+
+
+def optimal_returns(env: gym.Env) -> float:
+    """The sum over those episodes."""
+    total = 0.0
+    for seed in range(EPISODES):
+        env.reset(seed=seed)
+        total += env.get_wrapper_attr("optimal_return")()
+    return total
+
+
+def restock_rule_return(env: gym.Env) -> float:
+    """Orders each product up to 1.2 times its mean demand, as far as the cash goes, from the first open supplier."""
+
+    def rule(obs: np.ndarray, limits_after: Callable[[tuple], Any]) -> tuple:
+        action: tuple = (np.argmax(limits_after(())),)
+        for wanted in 1.2 * MEAN_DEMAND - obs[:3]:
+            action += (np.clip([wanted], *limits_after(action)),)
+        return action
+
+    return float(np.mean(returns_by_part(rule, env)))
 
 
 def exploitability(env: Any, probs: MaskedPolicy) -> float:

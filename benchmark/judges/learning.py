@@ -8,7 +8,7 @@ import importlib
 import json
 import shlex
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ import tyro
 from benchmark import store
 from benchmark.judges import battle, exact, minimal_policies
 from benchmark.outside import envs, ours, tasks
+from benchmark.tasks import linear
 from mask_tools import OpenSpiel
 from mask_tools.play import match
-from mask_tools.stepping.making import make_env
+from mask_tools.stepping.making import make_env, wrap
 
 Scores = tuple[float, float | None]  # the score, and what to compare it with
 
@@ -37,7 +38,8 @@ class Trained:
         self.args = tyro.cli(self.script.Args, args=words)
 
     def make_env(self) -> Any:
-        return make_env(self.args.env_id, json.loads(self.args.env_kwargs))
+        env = make_env(self.args.env_id, json.loads(self.args.env_kwargs))
+        return reduce(wrap, getattr(self.args, "env_wrapper", ()), env)
 
     def greedy(self, env: Any) -> Callable[..., Any]:
         if self.script.__name__.startswith("minimal."):
@@ -77,14 +79,30 @@ def savings(run: Trained) -> Scores:
     return exact.consumption_error(run.greedy(env), env, gamma), exact.least_consumption_error(env, gamma)
 
 
-def share_of_optimum(run: Trained) -> Scores:
-    """The evaluation return of a minimal script, over the most that those same episodes allow."""
+def restock(run: Trained) -> Scores:
     env = run.make_env()
-    optima = []
-    for episode in range(run.args.eval_episodes):
-        env.reset(seed=int(run.row["seed"]) + run.args.num_envs + episode)
-        optima.append(env.unwrapped.optimal_return())
-    return float(run.row["eval_return"]) / float(np.mean(optima)), None
+    return np.mean(exact.returns_by_part(run.greedy(env), env)).item(), exact.restock_rule_return(env)
+
+
+def share_of_optimum(run: Trained) -> Scores:
+    """The greedy return of 1,000 episodes, over the most that they allow."""
+    env = run.make_env()
+    return sum(exact.returns_by_part(run.greedy(env), env)) / exact.optimal_returns(env), None
+
+
+def blend(run: Trained) -> Scores:
+    """The same, after any projection, and the share of the policy's own actions that were feasible to 0.001."""
+    env, judged = run.make_env(), linear.ProjectedBlend()
+    policy = run.greedy(env)
+    earned, feasible = 0.0, []
+    for seed in range(exact.EPISODES):
+        obs, _ = env.reset(seed=seed)
+        judged.reset(seed=seed)
+        limits = [env.conditional_action_mask] if run.args.env_wrapper else [0.0, judged.action_space.high]
+        action = np.ravel(policy(obs, *limits))
+        feasible.append(judged.violation(action) < 1e-3)
+        earned += judged.step(action)[1]
+    return earned / exact.optimal_returns(judged), float(np.mean(feasible))
 
 
 def tictactoe(run: Trained) -> Scores:
@@ -132,6 +150,8 @@ MEASURES: dict[str, tuple[str, Callable[[Trained], Scores]]] = {
     "knapsack": ("evaluation return (masked random)", knapsack),
     "mining": ("sampled return (greedy)", sampled_and_greedy),
     "savings": ("consumption error (best constant share)", savings),
+    "restock": ("greedy return (order-up-to rule)", restock),
+    "blend": ("share of the optimum (feasible actions)", blend),
     "machines": ("share of the optimum", share_of_optimum),
     "budget": ("share of the optimum", share_of_optimum),
     "tictactoe": ("lines lost", tictactoe),

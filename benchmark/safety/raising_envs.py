@@ -7,7 +7,7 @@ import numpy as np
 import pettingzoo
 from gymnasium import spaces
 
-from mask_tools.adapters.budget import Budget
+from mask_tools import LinearConstraints
 
 SITUATIONS = 1024  # drawn for each env at its first reset, since drawing at each step would take most of the time
 
@@ -136,25 +136,43 @@ class Mixed(Bounds):
         return legal and mask[choice], forced and mask.sum() == 1, reward + choice / 4
 
 
-class Spending(Strict):
-    """Three amounts under a random budget, added up in both precisions. Spending all of it pays most."""
+class Polytopes(Strict):
+    """Three amounts under moving bounds and three rows of either sign, of which the last may be an equality.
 
-    action_space = spaces.Box(0, 1e6, (3,))
+    An inequality must hold exactly, summed in either precision. The reward is linear, so the best action is a vertex.
+    """
+
+    action_space = spaces.Box(-np.inf, np.inf, (3,))
+    matrices = np.random.default_rng(0).integers(-3, 4, (48, 3, 3)).astype(np.float32)
 
     def draw(self) -> None:
-        self.budgets = 10 ** self.np_random.uniform(-9, 6, SITUATIONS) * (self.np_random.random(SITUATIONS) > 0.2)
+        rng = self.np_random
+        self.sizes = 10 ** rng.uniform(-6, 6, (SITUATIONS, 1)) * (rng.random((SITUATIONS, 1)) > 0.2)
+        self.low = self.sizes * rng.uniform(-1, 0.4, (SITUATIONS, 3))
+        self.high = self.sizes * rng.uniform(0.5, 2, (SITUATIONS, 3))
+        self.a = self.matrices[rng.integers(len(self.matrices), size=SITUATIONS)]
+        inside = self.low + rng.uniform(0.1, 0.9, (SITUATIONS, 3)) * (self.high - self.low)
+        self.inequalities = rng.integers(2, 4, SITUATIONS)
+        slack = self.sizes * rng.uniform(0.01, 1, (SITUATIONS, 3)) * (np.arange(3) < self.inequalities[:, None])
+        self.b = (self.a @ inside[..., None])[..., 0] + slack
 
-    @property
-    def budget(self) -> float:
-        return float(self.budgets[self.now])
+    def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.low[self.now], self.high[self.now]
+
+    def action_constraints(self) -> dict[str, np.ndarray]:
+        a, b, m = self.a[self.now], self.b[self.now], self.inequalities[self.now]
+        return {"A_ub": a[:m], "b_ub": b[:m], "A_eq": a[m:], "b_eq": b[m:]}
 
     def judge(self, action: Any) -> tuple[bool, bool, float]:
-        total = max(float(action.sum()), float(action.sum(dtype=np.float64)))
-        return action.min() >= 0 and total <= self.budget, self.budget == 0, total / (self.budget or 1)
+        a, b, m, size = self.a[self.now], self.b[self.now], self.inequalities[self.now], self.sizes[self.now, 0]
+        excess = np.maximum(a @ action, a @ action.astype(float)) - b
+        excess[m:] = np.abs(excess[m:]) - 1e-5 * size
+        legal = max(*excess, *(self.low[self.now] - action), *(action - self.high[self.now])) <= 0
+        return legal, size == 0, float(action @ self.observations[self.now, :3]) / (size or 1)
 
 
-def budgeted() -> gym.Env:
-    return Budget(Spending(), "budget")
+def constrained() -> gym.Env:
+    return LinearConstraints(Polytopes())
 
 
 class Game(pettingzoo.AECEnv):

@@ -1,18 +1,20 @@
-"""Finds a conditional mask: a method that takes the sub-actions chosen so far, and answers for the next."""
+"""Examines an action that is chosen part by part: under a conditional mask, with Box parts, or under constraints."""
 
 import inspect
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
 from gymnasium import spaces
 
+from mask_tools.checks.by_part import ByPart, gather_by_part
+from mask_tools.checks.experiment import Evidence, report_evidence
 from mask_tools.checks.mask_names import LEGAL, MASK
 from mask_tools.checks.places import State, is_private, name_words, sources
-from mask_tools.checks.plan import Plan, Refusal, adapter, describe
-from mask_tools.checks.random_play import Record
-from mask_tools.reading.actions import Actions
-from mask_tools.reading.masks import conditional_mask, conditional_method
+from mask_tools.checks.plan import Plan, Refusal, Report, adapter
+from mask_tools.checks.random_play import Rejected, play
+from mask_tools.reading.bounds import has_bounds, is_continuous
+from mask_tools.reading.part_sources import CONDITIONAL, find_sources
+from mask_tools.reading.parts import Parts, has_parts
 from mask_tools.reading.places import attribute
 
 MICRORTS = "method:get_unit_location_mask"  # beside `get_unit_action_mask`
@@ -35,7 +37,7 @@ def find_conditional(state: State, wanted: str) -> str | None:
     if isinstance(state.action_space, spaces.Discrete):  # one choice has nothing to depend on
         return None
     methods = [source for source in sources(state) if source.startswith("method:") and not is_private(source)]
-    found = [source for source in ("method:conditional_action_mask", MICRORTS) if source in methods]
+    found = [source for source in (CONDITIONAL, MICRORTS) if source in methods]
     for source in methods:
         words = set(name_words(source))
         is_getter = words & (MASK | LEGAL) and not words & {"set", "update", "apply"}
@@ -53,16 +55,49 @@ def with_flat_actions(plan: Plan, state: State, method: str) -> Plan:
     return plan.wrapped(adapter("FlatActions")) if isinstance(state.action_space, spaces.Tuple | spaces.Dict) else plan
 
 
-def draw_conditional(source: str, state: State, record: Record) -> Any:
-    actions = Actions(state.action_space)
-    _, method = conditional_method(state.env, "auto" if source == MICRORTS else source)
-    prefix: list[int] = []
-    while len(prefix) < len(actions.nvec):
-        try:
-            mask = conditional_mask(method, np.array(prefix, np.int64), actions)
-        except Exception as error:
-            raise Refusal(f"{source} failed for the prefix {prefix}: {describe(error)}") from error
-        record.shares.append(mask.mean())
-        parts = np.split(mask, np.cumsum(actions.nvec[len(prefix) :]))  # an answer may cover several components
-        prefix += [int(record.rng.choice(np.flatnonzero(part))) for part in parts if part.size]
-    return actions.to_env(np.array(prefix))
+def examine_by_part(plan: Plan, player: ByPart, report: Report) -> list[str]:
+    """Reports the experiment, and gives the questions that it raises. `plan` has all its adapters."""
+    try:
+        play(plan, player.draw, scale=0.25)
+    except Rejected as error:
+        hints = []
+        with suppress(Rejected):
+            hints = [f"\n  In an experiment {one.text}" for one in gather_by_part(plan, player) if is_fault(one)]
+        causes = "They are too loose or a step late, or a mask is inverted (1 must mean legal)"
+        raise Rejected(f"{error}. The env's masks and bounds allowed it. {causes}{''.join(hints)}") from error
+    questions = []
+    for evidence in gather_by_part(plan, player):
+        report_evidence(evidence, report, by_part=True)
+        if is_fault(evidence):
+            questions.append(f"the experiment suggests that the env follows {evidence.best}. Is it right as it is?")
+    return questions
+
+
+def is_fault(evidence: Evidence) -> bool:
+    return evidence.best is not None and (evidence.best.late or evidence.best.invert)
+
+
+def is_mixed(state: State) -> bool:
+    """Whether the action has a Box beside other parts, or linear constraints."""
+    space = state.action_space
+    if has_parts(space):
+        return any(map(is_continuous, space.values() if isinstance(space, spaces.Dict) else space))
+    return is_continuous(space) and attribute(state.env, "action_constraints") is not None
+
+
+def with_parts(plan: Plan, state: State, mask: str, bounds: str, report: Report) -> tuple[Plan, str]:
+    """The command for a mixed action, and its source. `mask` and `bounds` are the values of the two flags."""
+    if not state.single:
+        raise Refusal(f"the action space is {state.action_space}, and only one Gymnasium env can have a Box of floats")
+    plan = replace(plan, script="extras/ppo_bounded.py")
+    if mask == "auto" and (method := find_conditional(state, mask)) not in (None, CONDITIONAL):
+        mask = str(method)
+    named = {name: value for name, value in (("mask_source", mask), ("bounds_source", bounds)) if value != "auto"}
+    if attribute(state.env, "action_constraints") is not None:
+        return plan.wrapped(adapter("LinearConstraints", **named)), CONDITIONAL
+    if bounds == "auto" and not (find_conditional(state, mask) or has_bounds(state.env, state.obs, state.info)):
+        bounds = named["bounds_source"] = "none"
+        report.notes.append("no bounds were found, so each Box is taken for the bounds of every state")
+    source = find_sources(Parts(state.action_space), state.env, state.obs, state.info, mask, bounds)
+    flags = [word for name, value in named.items() for word in (f"--{name.replace('_', '-')}", value)]
+    return plan.flagged(*flags), source

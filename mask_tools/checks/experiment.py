@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ def advance(state: State, action: Any) -> tuple[State, float, bool]:
     return after, first_rewards(reward if state.agent is None else reward.get(state.agent, 0), len(done))[0], done[0]
 
 
-def replay(env: Any, reading: Reading, seed: int) -> Iterator[State]:
+def replay(env: Any, reading: Any, seed: int) -> Iterator[State]:
     """The states of an episode of random play, up to any fault. The same seed gives the same actions."""
     record = Record(np.random.default_rng([seed, 1]))
     with suppress(Refusal):
@@ -87,35 +88,39 @@ def try_state(env: Any, readings: list[Reading], seed: int, depth: int, next_mas
     return list(tries.values())
 
 
-def experiment(plan: Plan, readings: list[Reading], pipe: Connection) -> None:
+def flat_findings(readings: list[Reading], env: Any) -> Iterator[list[Try]]:
+    """The tries in each state. Play follows the first reading, and the second is the same a step late."""
+    for seed in range(1, EPISODES + 1):
+        states = islice(replay(env, readings[0], seed), min(DEPTH, 4 * seed))  # short at first, for a slow env
+        masks = [readings[0].masks(state)[0] for state in states]
+        pairs = list(zip(masks, masks[1:] or masks))  # a state's mask and the next one's
+        depths = [depth for depth in np.random.default_rng(seed).permutation(len(pairs)) if not np.all(pairs[depth])]
+        depths.sort(key=lambda depth: np.array_equal(*pairs[depth]))  # a mask that is about to change tells most
+        for depth in depths[:2]:
+            if tries := try_state(env, readings, seed, depth, pairs[depth][1]):
+                yield tries
+
+
+def experiment(plan: Plan, findings: Callable[[Any], Iterator], pipe: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the env is closed
     for stream in (1, 2):  # the env's warnings about illegal actions would bury the report
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     with plan.build() as env:
-        for seed in range(1, EPISODES + 1):
-            states = islice(replay(env, readings[0], seed), min(DEPTH, 4 * seed))  # short at first, for a slow env
-            masks = [readings[0].masks(state)[0] for state in states]
-            pairs = list(zip(masks, masks[1:] or masks))  # a state's mask and the next one's
-            depths = [
-                depth for depth in np.random.default_rng(seed).permutation(len(pairs)) if not np.all(pairs[depth])
-            ]
-            depths.sort(key=lambda depth: np.array_equal(*pairs[depth]))  # a mask that is about to change tells most
-            for depth in depths[:2]:
-                if tries := try_state(env, readings, seed, depth, pairs[depth][1]):
-                    pipe.send(tries)
+        for finding in findings(env):
+            pipe.send(finding)
 
 
-def run_experiment(plan: Plan, readings: list[Reading]) -> list[list[Try]]:
-    """The tries in each state. Play follows the first reading, and the second is the same a step late."""
+def run_experiment(plan: Plan, findings: Callable[[Any], Iterator], most: int) -> list[Any]:
+    """What `findings(env)` yields for a new env, until there are `most` or the time is up."""
     # In a process of its own, since a forbidden action crashes some envs (OpenSpiel's chess) and hangs others.
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.Process(target=experiment, args=(plan, readings, theirs))
+    process = multiprocessing.Process(target=experiment, args=(plan, findings, theirs))
     process.start()
     theirs.close()
     deadline = time.monotonic() + SECONDS
-    states: list[list[Try]] = []
+    states: list[Any] = []
     with ours, suppress(EOFError):
-        while len(states) < STATES and ours.poll(max(0, deadline - time.monotonic())):
+        while len(states) < most and ours.poll(max(0, deadline - time.monotonic())):
             states.append(ours.recv())
     process.terminate()
     process.join(2)
@@ -171,10 +176,11 @@ class Evidence(NamedTuple):
     loose: int = 0  # states in which an action that `best` allows fared like the forbidden ones
 
 
-UNTESTED = Evidence(None, "the mask could not be tested: it forbids too little, or the env is too slow or crashes")
+TOO_FEW = "{} could not be tested: too little is forbidden, or the env is too slow or crashes"
+UNTESTED = Evidence(None, TOO_FEW.format("the mask"))
 
 
-def weigh(readings: list[Reading], states: list[list[Try]]) -> Evidence:
+def weigh(readings: list[Reading], states: list[list[Try]], what: str = "the mask") -> Evidence:
     for sign in SIGNS:
         grades = {reading: np.array([grade(reading, tries, sign)[0] for tries in states]) for reading in readings}
         best = None
@@ -186,23 +192,24 @@ def weigh(readings: list[Reading], states: list[list[Try]]) -> Evidence:
             text = f"with {best}, the forbidden actions {sign} in {(grades[best] > 0).sum()} of {len(states)} states"
             return Evidence(best, text, sum(grade(best, tries, sign)[1] for tries in states))
     if len(states) < ENOUGH:
-        return UNTESTED
-    cause = "what it forbids did not stand out. Either the env does not enforce it, or it is wrong"
-    return Evidence(None, f"the mask could not be confirmed: in {len(states)} states, {cause}")
+        return Evidence(None, TOO_FEW.format(what))
+    cause = "what is forbidden did not stand out. Either the env does not enforce it, or it is wrong"
+    return Evidence(None, f"{what} could not be confirmed: in {len(states)} states, {cause}")
 
 
 def gather_evidence(plan: Plan, plain: Reading, others: list[Reading]) -> Evidence:
     readings = [plain, replace(plain, late=True), *others]
-    return weigh(readings, run_experiment(plan, readings))
+    return weigh(readings, run_experiment(plan, partial(flat_findings, readings), STATES))
 
 
-def report_evidence(evidence: Evidence, report: Report) -> None:
+def report_evidence(evidence: Evidence, report: Report, by_part: bool = False) -> None:
     if evidence.best:
         report.facts.append(f"experiment: {evidence.text}")
-    elif not any(fact.startswith("experiment") for fact in report.facts):
+    elif by_part or not any(fact.startswith("experiment") for fact in report.facts):
         report.notes.append(evidence.text)
     if evidence.loose:
+        what = evidence.best.source if by_part and evidence.best else "the mask"
         report.notes.append(
-            f"in {evidence.loose} states an allowed action fared like the forbidden ones. If it is illegal, the mask "
-            "is too loose"
+            f"in {evidence.loose} states an allowed action fared like the forbidden ones. If it is illegal, {what} "
+            "may be too loose"
         )

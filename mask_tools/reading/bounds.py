@@ -50,15 +50,15 @@ def parse_bounds(raw: Any, space: Any, finite: bool = True) -> np.ndarray:
     return bounds
 
 
-def cast_inside(action: np.ndarray, bounds: np.ndarray, space: Any) -> np.ndarray:
-    """The nearest value of the space's dtype inside the bounds, or just the nearest if it has none there."""
-    sent = action.astype(space.dtype)
+def cast_inside(action: np.ndarray, bounds: np.ndarray, dtype: Any) -> np.ndarray:
+    """The nearest value of `dtype` inside the bounds, or just the nearest if it has none there."""
+    sent = action.astype(dtype)
     if not all(low <= x <= high for x, low, high in zip(sent.tolist(), *bounds.tolist())):
         low, high = bounds  # rounding to float32 can step over a bound, and spend a hair too much
-        sent = action.clip(low, high).astype(space.dtype)
+        sent = action.clip(low, high).astype(dtype)
         inward = np.nextafter(sent, np.where(sent < low, np.inf, -np.inf).astype(sent.dtype))
         sent = np.where(((sent < low) | (sent > high)) & (low <= inward) & (inward <= high), inward, sent)
-    return sent.reshape(space.shape)
+    return sent
 
 
 def look_up_bounds(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) -> Any:
@@ -71,11 +71,15 @@ def look_up_bounds(source: str, env: gym.Env, obs: Any, info: dict[str, Any]) ->
     return look_up(source, env, obs, info)
 
 
-def find_bounds(env: gym.Env, obs: Any, info: dict[str, Any], wanted: str, box: Any) -> str:
+def has_bounds(env: gym.Env, obs: Any, info: dict[str, Any]) -> bool:
+    return any(look_up_bounds(place, env, obs, info) is not None for place in BOUNDS_SOURCES)
+
+
+def find_bounds(env: gym.Env, obs: Any, info: dict[str, Any], wanted: str, box: Any, finite: bool = True) -> str:
     """The source that holds the bounds after a reset."""
     places = BOUNDS_SOURCES if wanted == "auto" else [wanted]
     held = {place: look_up_bounds(place, env, obs, info) for place in places}
-    found = {place: parse_bounds(raw, box) for place, raw in held.items() if raw is not None}
+    found = {place: parse_bounds(raw, box, finite) for place, raw in held.items() if raw is not None}
     if not found:
         raise InputError(
             f"no action bounds in {', '.join(places)}. reset() must give them too, not only step(). Name their place "

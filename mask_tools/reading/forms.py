@@ -28,6 +28,8 @@ from mask_tools.reading.teams import TeamActions, TeamObservations
 if TYPE_CHECKING:
     from mask_tools.runs.args import BoundedArgs, ConditionalArgs, ItemArgs, MixedArgs, RunArgs
 
+MOST_PARTS = 200  # of a mixed action
+
 Info = dict[str, Any]
 
 
@@ -242,7 +244,7 @@ class Bounded(Form):
         return bool(((low - rounding <= actions) & (actions <= high + rounding)).all())
 
     def to_env(self, action: np.ndarray, legal: np.ndarray) -> Any:
-        return cast_inside(action, legal, self.action_space)
+        return cast_inside(action, legal, self.action_space.dtype).reshape(self.action_space.shape)
 
 
 class Mixed(Bounded):
@@ -255,6 +257,11 @@ class Mixed(Bounded):
     def __init__(self, observation_space: Any, action_space: Any, source: str, args: "MixedArgs") -> None:
         Form.__init__(self, observation_space, action_space, source, args)
         self.parts = Parts(action_space)
+        if (count := len(self.parts.spaces)) > MOST_PARTS:
+            raise InputError(
+                f"the action has {count:,} parts, each with a network of its own, and the limit is {MOST_PARTS}. Join "
+                "the amounts that do not depend on each other into one Box"
+            )
         self.nvec = []
         self.outputs = self.parts.size
         self.sources = source.split(" and ")

@@ -11,8 +11,8 @@ from mask_tools.reading.parts import Method, Parts
 SWEEPS = 3
 
 
-def widths_along(parts: Parts, method: Method, units: np.ndarray) -> np.ndarray:
-    """Of each interval on the way to the action that lies at `units` between its bounds."""
+def bounds_along(parts: Parts, method: Method, units: np.ndarray) -> np.ndarray:
+    """(2, size), on the way to the action that lies at `units` between its bounds."""
     action, bounds = np.zeros(parts.size), parts.unasked()
     chosen: list = []
     for part in parts.parts:
@@ -23,8 +23,7 @@ def widths_along(parts: Parts, method: Method, units: np.ndarray) -> np.ndarray:
             action[part.columns.start + part.actions.offsets + firsts] = 1
         else:
             action[part.columns] = low + units[part.columns] * (high - low)
-    rounding = 1e-6 * np.abs(bounds).max(0) + 1e-30  # so that a part with no choice has the same width on any way
-    return np.where(parts.is_amount, bounds[1] - bounds[0] + rounding, 1.0)
+    return bounds
 
 
 def find_middle(parts: Parts, method: Method) -> np.ndarray:
@@ -37,14 +36,15 @@ def find_middle(parts: Parts, method: Method) -> np.ndarray:
     for _ in range(SWEEPS):
         for part in parts.boxes[:-1]:
             for column in range(part.columns.start, part.columns.stop):
+                later = parts.is_amount & (np.arange(parts.size) >= part.columns.stop)
                 tried = np.array([units[column] / 2, (1 + units[column]) / 2])
-                volumes = []
-                for unit in tried:
-                    units[column] = unit
-                    volumes.append(np.log(widths_along(parts, method, units)[part.columns.stop :]))
+                ways = [np.where(np.arange(parts.size) == column, unit, units) for unit in tried]
+                bounds = np.array([bounds_along(parts, method, way)[:, later] for way in ways])  # (2, 2, later)
+                rounding = 1e-6 * np.abs(bounds).max((0, 1)) + 1e-30  # so that a part with no choice does not count
+                log_widths = np.log(bounds[:, 1] - bounds[:, 0] + rounding)
                 # A width that closes altogether counts for no more than one that follows u or 1 - u.
                 rises, falls = np.log(tried[1] / tried[0]), np.log((1 - tried[1]) / (1 - tried[0]))
-                change = (volumes[1] - volumes[0]).clip(falls, rises).sum()
+                change = (log_widths[1] - log_widths[0]).clip(falls, rises).sum()
                 alpha, beta = 1 + max(change / rises, 0), 1 + max(change / falls, 0)
                 units[column] = alpha / (alpha + beta)
         if (units == 0.5).all():

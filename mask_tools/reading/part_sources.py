@@ -30,7 +30,9 @@ def needs_prefix(method: Any) -> bool:
     return False
 
 
-def find_sources(parts: Parts, env: Any, obs: Any, info: dict[str, Any], mask: str, bounds: str) -> str:
+def find_sources(
+    parts: Parts, env: Any, obs: Any, info: dict[str, Any], mask: str, bounds: str, finite: bool = True
+) -> str:
     """`mask` and `bounds` are the values of the two flags."""
     is_conditional = method_of(env, CONDITIONAL) is not None if mask == "auto" else needs_prefix(method_of(env, mask))
     if is_conditional and bounds not in ("auto", "none"):
@@ -39,7 +41,7 @@ def find_sources(parts: Parts, env: Any, obs: Any, info: dict[str, Any], mask: s
         return CONDITIONAL if mask == "auto" else mask
     try:
         mask = find_mask(env, obs, info, parts.parse_mask, mask) if parts.discrete else "none"
-        bounds = find_bounds(env, obs, info, bounds, parts.joined_box()) if parts.boxes else "none"
+        bounds = find_bounds(env, obs, info, bounds, parts.joined_box(), finite) if parts.boxes else "none"
     except InputError as error:
         raise InputError(f"{error}. For parts that depend on earlier ones, give the env a {CONDITIONAL}") from None
     return f"{mask} and {bounds}"

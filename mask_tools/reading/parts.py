@@ -45,13 +45,13 @@ class Part:
         """For whole actions' bounds (..., 2, size), whether a component of this part has no legal value."""
         if self.actions is None:
             return np.zeros(bounds.shape[:-2], bool)
-        return ~self.actions.any_legal(bounds[..., 1, self.columns] > 0).all(-1)
+        return ~np.logical_and.reduce(self.actions.any_legal(bounds[..., 1, self.columns] > 0), -1)
 
     def to_env(self, action: np.ndarray, bounds: np.ndarray) -> Any:
         """This part of a flat action."""
         values = action[self.columns]
         if self.actions is None:
-            return cast_inside(values, bounds[:, self.columns], self.space)
+            return cast_inside(values, bounds[:, self.columns], self.space.dtype).reshape(self.space.shape)
         return self.actions.to_env(values.nonzero()[0] - self.actions.offsets)
 
 

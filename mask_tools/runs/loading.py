@@ -57,8 +57,8 @@ class SavedRun(Generic[Args]):
         if same_spaces(self.checkpoint["spaces"], self.form):
             require_same_actions(agent, self.form, self.checkpoint["probes"])
         flat = SearchPolicy if hasattr(agent, "search") else Policy
-        kind = {Bounded: BoundedPolicy, Mixed: MixedPolicy}.get(type(self.form), flat)
-        return kind(agent.eval(), self)
+        kinds: dict[type, type[Policy]] = {Bounded: BoundedPolicy, Mixed: MixedPolicy}
+        return kinds.get(type(self.form), flat)(agent.eval(), self)
 
 
 class Policy:

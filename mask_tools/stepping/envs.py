@@ -164,7 +164,7 @@ class Envs:
         """(action_size,): the middle of the legal actions, from 0 to 1 between the bounds of each amount."""
         assert isinstance(self.form, Bounded), "only a script with BoundedArgs has parts"
         found = self.map("middle", range(MIDDLE_STATES)) if self.form.asks else [np.full(self.form.outputs, 0.5)]
-        return self.tensor(np.mean(found, 0, np.float32))
+        return self.tensor(np.array(found, np.float32)).mean(0)
 
     def step(self, action: Tensor, logprob: Tensor | None = None) -> Step:
         """`logprob` comes back with the action's transition, which in a game may be many steps later."""

@@ -34,8 +34,8 @@ def without_the_mask_in_the_update(source):
     return re.sub(r"(?m)^        self\.mask = mask\b", lambda line: removal + line[0], source)
 
 
-def test_there_are_eleven():
-    assert len(PATHS) == 11
+def test_there_are_ten():
+    assert len(PATHS) == 10
 
 
 @each_ppo

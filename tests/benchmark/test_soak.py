@@ -16,7 +16,6 @@ from benchmark import soak, store
 from benchmark.safety import refereed_pool
 from benchmark.safety.raising_envs import Bounds, Dependent, Masks, Mixed, Strict
 from benchmark.safety.refereed_pool import Referee
-from minimal import ppo_hybrid
 
 OURS = [case for case in soak.CASES if case.env != "envpool"]
 TIC_TAC_TOE = [case for case in soak.CASES if case.keywords.get("task") == "TicTacToe-v1"]
@@ -105,7 +104,7 @@ def test_an_amount_one_float_outside_its_bounds_is_caught_and_so_is_a_forbidden_
 
 
 def test_a_bound_that_is_cast_naively_is_caught(monkeypatch):
-    monkeypatch.setattr(ppo_hybrid, "cast_inside", lambda action, low, high, dtype: high.astype(dtype))
+    monkeypatch.setattr("mask_tools.reading.parts.cast_inside", lambda action, bounds, dtype: bounds[1].astype(dtype))
     with pytest.raises(RuntimeError, match="is forbidden"):
         moment(next(case for case in OURS if case.env == "Mixed"))
 

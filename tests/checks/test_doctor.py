@@ -259,7 +259,6 @@ def test_an_idle_unit_trains_with_the_wrapper_that_the_refusal_names():
         ("Tank", {}, "no action bounds.*\n.*it overflows"),
         ("VagueLimit", {}, "info:max_price may bound the action"),
         ("BoxEdited", {"bounds_source": "none"}, "the Box moves"),
-        ("envs:Machines-v0", {}, "minimal/ppo_hybrid.py"),
     ],
 )
 def test_no_command_is_given_where_none_would_be_right(name, flags, cause):

@@ -18,7 +18,6 @@ from minimal import (
     ddpg_bounded,
     dqn_mask,
     ppo_full_mask,
-    ppo_hybrid,
     ppo_mask,
     ppo_mask_torchrun,
 )
@@ -133,43 +132,13 @@ class Interval(Toy):
         return 1 - min(float(np.abs(exact - self.cue).mean()), 1)
 
 
-class Mixed(Interval):
-    """A choice under a random mask, then an amount within bounds that depend on the choice."""
-
-    def __init__(self, form=np.copy, start=0, **kwargs):
-        super().__init__(**kwargs)
-        self.action_space = gym.spaces.Tuple([gym.spaces.Discrete(4, start=start), self.action_space])
-        self.form = form
-
-    def draw(self):
-        super().draw()
-        self.legal = self.np_random.permutation(4) < 2
-
-    def mask(self):
-        return self.form(self.legal)
-
-    def conditional_action_mask(self, prefix):
-        if not prefix:
-            return self.mask()
-        return self.choices[prefix[0] % len(self.choices)]
-
-    def play(self, action):
-        choice, amount = action
-        assert self.action_space.contains(action)
-        assert self.legal[choice - self.action_space[0].start], "an illegal action"
-        low, high = self.choices[choice % len(self.choices)]
-        exact = amount.astype(np.float64)
-        assert np.all((low <= exact) & (exact <= high)), "an action outside the bounds"
-        return 1 - min(float(np.abs(exact - self.cue).mean()), 1)
-
-
 PPO = {"num_steps": 8, "num_minibatches": 2, "update_epochs": 1}
 REPLAY = {"learning_starts": 16, "batch_size": 16, "train_frequency": 4, "buffer_size": 1000}
 QUICK = {ppo_mask: PPO, ppo_full_mask: PPO, dqn_mask: REPLAY, ddpg_bounded: REPLAY}
 TOYS = {ppo_mask: ByMethod, ppo_full_mask: ByPrefix, dqn_mask: ByMethod, ddpg_bounded: Interval}
 MAIN = list(TOYS)  # those that have a full script
-QUICK |= {ppo_hybrid: PPO, ppo_mask_torchrun: PPO, acer_mask: {"num_steps": 8, "learning_starts": 0, "replay_ratio": 1}}
-TOYS |= {ppo_hybrid: Mixed, ppo_mask_torchrun: ByMethod, acer_mask: ByMethod}
+QUICK |= {ppo_mask_torchrun: PPO, acer_mask: {"num_steps": 8, "learning_starts": 0, "replay_ratio": 1}}
+TOYS |= {ppo_mask_torchrun: ByMethod, acer_mask: ByMethod}
 
 
 def name_of(script):

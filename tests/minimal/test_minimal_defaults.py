@@ -10,18 +10,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from minimal_toys import TOYS, each, register, run, same_weights, updates, weights
 
-from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_hybrid, ppo_mask
+from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_mask
 
-SPACES = {ppo_full_mask: MultiDiscrete([2]), ppo_hybrid: Tuple([Discrete(2)]), ddpg_bounded: Box(0, 1, (1,))}
+SPACES = {ppo_full_mask: MultiDiscrete([2]), ddpg_bounded: Box(0, 1, (1,))}
 PPO = {"num_steps": 16, "num_minibatches": 2, "update_epochs": 2, "learning_rate": 0.005}
 REPLAY = {"learning_starts": 1024, "batch_size": 256, "train_frequency": 16, "buffer_size": 4096}
 LEARN = {
     ppo_mask: PPO,
     ppo_full_mask: PPO,
-    ppo_hybrid: PPO,
     acer_mask: {"num_steps": 16, "replay_ratio": 3},
     dqn_mask: REPLAY | {"target_network_frequency": 16},
     ddpg_bounded: REPLAY | {"tau": 1.0, "policy_frequency": 1, "train_frequency": 8, "learning_rate": 0.006},

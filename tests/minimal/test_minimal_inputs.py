@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Dict, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Dict, MultiBinary, MultiDiscrete
 from minimal_toys import TOYS, ByInfo, ByMethod, Unmasked, each, register, run, same_weights, weights
 
-from minimal import acer_mask, dqn_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun
+from minimal import acer_mask, dqn_mask, ppo_mask, ppo_mask_torchrun
 
 FLAT = (ppo_mask, ppo_mask_torchrun, dqn_mask, acer_mask)
 NO_TRAINING = {"total_timesteps": 0, "eval_episodes": 0}
@@ -110,19 +110,6 @@ def test_an_env_that_speaks_in_tensors_gives_the_same_run(script):
 @pytest.mark.parametrize("toy", [ByInfo, Both])
 def test_a_tensor_in_info_is_a_mask_too(script, toy):
     assert outcome(script, toy, form=torch.tensor) == outcome(script, ByInfo)
-
-
-def test_the_hybrid_script_takes_a_tensor_from_action_masks():
-    class OnePart(ByMethod):
-        def __init__(self, **kwargs):
-            super().__init__(**kwargs)
-            self.action_space = Tuple([self.action_space])
-
-        def play(self, action):
-            assert self.parts[0][action[0]], "an illegal action"
-            return float(action[0])
-
-    assert outcome(ppo_hybrid, OnePart, form=torch.tensor) == outcome(ppo_hybrid, OnePart)
 
 
 @each(*TOYS)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from minimal_toys import TOYS, Interval, each, register, updates
 
-from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_hybrid, ppo_mask
+from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_mask
 
-PPO = (ppo_mask, ppo_full_mask, ppo_hybrid)
+PPO = (ppo_mask, ppo_full_mask)
 
 
 def clip(value, low, high):

@@ -24,7 +24,7 @@ from minimal_toys import (
     weights,
 )
 
-from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun
+from minimal import acer_mask, ddpg_bounded, dqn_mask, ppo_full_mask, ppo_mask, ppo_mask_torchrun
 
 PPO = (ppo_mask, ppo_full_mask)
 MASKED = (ppo_mask, ppo_full_mask, dqn_mask)
@@ -259,7 +259,7 @@ def stuck_at_a_time_limit(script):
     return register(Stuck, terminates=False)
 
 
-@each(*PPO, ppo_hybrid, ppo_mask_torchrun)
+@each(*PPO, ppo_mask_torchrun)
 def test_ppo_needs_no_mask_at_a_time_limit(script):
     expected = weights(run(script, register(TOYS[script], terminates=False)))
     assert same_weights(expected, weights(run(script, stuck_at_a_time_limit(script))))

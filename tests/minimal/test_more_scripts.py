@@ -1,4 +1,4 @@
-"""The hybrid, ACER and torchrun scripts pass the checks of the four main scripts that apply to them."""
+"""The ACER and torchrun scripts pass the checks of the four main scripts that apply to them."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -8,9 +8,9 @@ import test_minimal_training as training
 from minimal_toys import ByInfo, each, name_of, register, run, updates
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from minimal import acer_mask, ppo_hybrid, ppo_mask, ppo_mask_torchrun
+from minimal import acer_mask, ppo_mask, ppo_mask_torchrun
 
-MORE = (ppo_hybrid, acer_mask, ppo_mask_torchrun)
+MORE = (acer_mask, ppo_mask_torchrun)
 FOR_ALL = [
     training.test_nothing_is_asked_of_an_env_that_has_ended,
     training.test_a_dict_observation_gives_the_same_run_as_its_parts_side_by_side,
@@ -26,9 +26,6 @@ CHECKS = [
     (training.test_an_ending_needs_no_mask, acer_mask, ({},)),
     *((training.test_nan_is_an_error_and_never_a_forbidden_action, s, ("observation",)) for s in MORE),
     *((training.test_nan_is_an_error_and_never_a_forbidden_action, s, ("reward",)) for s in MORE),
-    (training.test_target_kl_ends_the_epochs_early, ppo_hybrid, ()),
-    (training.test_ppo_learns_only_from_decisions_and_each_return_stops_with_its_episode, ppo_hybrid, (True,)),
-    (training.test_ppo_learns_only_from_decisions_and_each_return_stops_with_its_episode, ppo_hybrid, (False,)),
 ]
 
 
@@ -39,7 +36,7 @@ def test_shared(check, script, arguments):
     check(script, *arguments)
 
 
-@each(ppo_hybrid, acer_mask)
+@each(acer_mask)
 @pytest.mark.parametrize(
     ("form", "message"),
     [(lambda mask: mask[:-1], "must be 4"), (lambda mask: mask * 2, "must be 4"), (lambda mask: mask * 0, "is empty")],

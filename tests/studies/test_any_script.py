@@ -84,9 +84,9 @@ def test_a_script_is_found_here_then_beside_the_study_then_among_ours(here):
 
 
 def test_a_missing_package_is_named_with_its_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy", None)
+    monkeypatch.setitem(sys.modules, "tabulate", None)
     with (
-        pytest.raises(SystemExit, match="scipy is missing: pip install matplotlib pandas scipy"),
+        pytest.raises(SystemExit, match="tabulate is missing: pip install matplotlib pandas tabulate"),
         needs_extra("studies"),
     ):
-        import scipy  # noqa: F401
+        import tabulate  # noqa: F401
