@@ -167,6 +167,67 @@ class ForgetfulClone(Lock):
         return twin
 
 
+class SharesWhatResetChanges(Lock):
+    def __init__(self):
+        super().__init__()
+        self.prizes = np.arange(3.0)
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.np_random.shuffle(self.prizes)
+        return first
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.prizes[action - 1], *rest
+
+    def clone(self):
+        twin = copy.copy(self)
+        twin.typed = list(self.typed)
+        return twin
+
+
+class WritesThroughAView(Lock):
+    """A copy's `counter` is no longer a part of its `state`."""
+
+    def __init__(self):
+        super().__init__()
+        self.state = np.zeros(2)
+        self.counter = self.state[:1]
+
+    def step(self, action):
+        self.counter += 1
+        obs, _, *rest = super().step(action)
+        return obs, self.state[0], *rest
+
+
+def closes_over_the_env():
+    env = Lock()
+    return gym.wrappers.TransformReward(env, lambda reward: len(env.typed))
+
+
+class SecretFromAList(SecretCode):
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        self.secret = self.resets % 2
+        return Lock.reset(self, seed=seed)
+
+
+class DieDeepInside(NeverTheSame):
+    def reset(self, *, seed=None, options=None):
+        self.dice = {"red": [np.random.default_rng(seed)]}
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(self.dice["red"][0].random() < 0.5), *rest
+
+    def clone(self):
+        return copy.deepcopy(self)
+
+
 class HoldsALock(Lock):
     def __init__(self):
         super().__init__()
@@ -180,7 +241,7 @@ class HoldsALockButClones(HoldsALock):
         return twin
 
 
-def lowest(obs, mask):
+def lowest(obs, mask, rng=None):
     assert obs["observation"].shape in [(3, 3, 2), (6, 7, 2)]  # the game's own observation
     return int(np.flatnonzero(mask)[0])
 
@@ -196,7 +257,7 @@ class Counts:
     def reset(self):
         self.moves = 0
 
-    def __call__(self, obs, mask):
+    def __call__(self, obs, mask, rng):
         assert obs["observation"][..., 0].sum() == self.moves
         self.moves += 1
         return lowest(obs, mask)

@@ -34,9 +34,10 @@ class AtRandom:
 
 
 class Seated:
-    """`player` moves for `seats`, and `opponent` for the rest."""
+    """`player` moves for `seats`, and `opponent` for the rest. The first `opening` moves of a game are random."""
 
-    def __init__(self, player: Plays, seats: Sequence[int], opponent: Plays) -> None:
+    def __init__(self, player: Plays, seats: Sequence[int], opponent: Plays, opening: int) -> None:
+        self.opening = opening
         self.player = player
         self.seats = seats
         self.opponent = opponent
@@ -46,9 +47,13 @@ class Seated:
         self.opponent.begin()
 
     def act_in(self, envs: Envs, wanted: np.ndarray) -> Tensor:
-        is_ours = np.isin(envs.now.player, self.seats)
+        opens = np.ravel(envs.query("length")) < self.opening if self.opening else np.zeros_like(wanted)
+        is_ours, wanted = np.isin(envs.now.player, self.seats), wanted & ~opens
         ours, theirs = self.player.act_in(envs, wanted & is_ours), self.opponent.act_in(envs, wanted & ~is_ours)
-        return torch.where(envs.tensor(is_ours)[:, None], ours, theirs)
+        action = torch.where(envs.tensor(is_ours)[:, None], ours, theirs)
+        return (
+            torch.where(envs.tensor(opens)[:, None], AtRandom().act_in(envs, opens), action) if opens.any() else action
+        )
 
 
 def find_teams(arena: Arena) -> list[list[int]]:
@@ -64,7 +69,7 @@ def play_each_seat(arena: Arena, player: Plays, opponent: Plays, teams: list[lis
     """--eval-episodes games from each seat. `player` also plays that seat's teammates."""
     games = []
     for seat, team in enumerate(teams):
-        for game in arena.play(Seated(player, team, opponent)):
+        for game in arena.play(Seated(player, team, opponent, getattr(opponent, "opening", 0))):
             own = game["by seat"][seat]
             others = [earned for other, earned in enumerate(game["by seat"]) if other not in team]
             lead = own - max(others, default=0.0)

@@ -33,6 +33,9 @@ class Opponent:
         self.begin()
         with global_generators_kept():
             self.act_in(envs, np.arange(envs.num_envs) == 0)  # one that cannot play this game fails before training
+        # Against an opponent that draws nothing, a greedy policy would repeat one game, unless the deals differ.
+        draws = "rng" in self.mover_in(envs, 0).parameters or (self.saved_run and not self.saved_run.greedy)
+        self.opening = 0 if draws or len(np.unique(envs.now.obs, axis=0)) > 1 else 2  # random moves
 
     def begin(self) -> None:
         self.playing: set[tuple[int, int]] = set()  # those who have been reset for the game under way

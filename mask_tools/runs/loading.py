@@ -17,6 +17,7 @@ from mask_tools.runs.args import RunArgs
 from mask_tools.runs.checkpoints import load_part, read_checkpoint
 from mask_tools.runs.limits import MOST_SIMULATIONS
 from mask_tools.runs.spaces import from_plain, same_spaces
+from mask_tools.searching.copies import copy_of
 from mask_tools.searching.fairness import require_searchable
 from mask_tools.searching.positions import position_in
 from mask_tools.stepping.making import spaces_of
@@ -134,7 +135,7 @@ class SearchPolicy(Policy):
         if len(root.reward) != self.num_players:
             raise InputError(f"this run has learned to search for {self.num_players} players, not {len(root.reward)}")
         if env is not self.checked_env:
-            require_searchable([env], self.form, self.args)
+            require_searchable([copy_of(env)], self.form, self.args)
             self.checked_env = env
         root.take_up(obs, info or {})
         return self.form.to_env(self.agent.search([root], simulations), root.mask)

@@ -43,6 +43,17 @@ def copy_of(env: Any) -> Any:
     return reader.load()
 
 
+def generators_in(value: Any, depth: int = 6) -> list[Any]:
+    """The random generators among its attributes and items, theirs, and so on."""
+    if type(value) in SPARE_GENERATORS:
+        return [value]
+    if depth == 0 or isinstance(value, CONSTANTS):
+        return []
+    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    parts = parts.values() if isinstance(parts, dict) else parts
+    return [generator for part in parts for generator in generators_in(part, depth - 1)]
+
+
 def shared(index: int) -> Any:
     """Stands in the stream for an object that is not copied. `Reader` looks that up."""
 

@@ -4,7 +4,8 @@ A copy holds all of the env's state. If the mover cannot see all of it, a search
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from copy import copy
 from itertools import cycle
 from typing import Any
 
@@ -12,19 +13,22 @@ import numpy as np
 
 from mask_tools.errors import InputError
 from mask_tools.reading.places import attribute
-from mask_tools.searching.copies import copy_of
+from mask_tools.searching.copies import generators_in
 from mask_tools.searching.positions import Position, inner_env, is_plain_spiel, position_in
-from mask_tools.stepping.envs import Envs
+from mask_tools.stepping.envs import TRAINING, Envs
 from mask_tools.stepping.making import global_generators_kept, seed_globals
 
 RESETS = 300  # among which to find pairs that begin alike
+MOST_ENVS = 16  # so that each is reset often, since it may take its secrets from a list
 FEWEST_PAIRS = 5
 MOST_PAIRS = 60
 MOST_MOVES = 100  # of one episode
 COPIED_EPISODES = 5
 INSTEAD = "Use extras/ppo_selfplay_mask.py for a game, or ppo_mask.py for one player"
-
-Start = Callable[[], Position]  # resets a private copy of the env, always with the same seed
+UNTRUE = (
+    f"If it draws random numbers as it steps, it has chance, which a search cannot take. {INSTEAD}. If not, give it a "
+    "clone() method that returns an env in the same state, which shares nothing that a step or a reset changes"
+)
 
 
 def require_searchable_run(envs: Envs) -> None:
@@ -32,35 +36,33 @@ def require_searchable_run(envs: Envs) -> None:
         raise InputError("a search copies one env at a time, so it takes neither a batched env nor --async-envs")
     if len(envs.nvec) > 1:
         raise InputError(f"a search needs Discrete actions, not {envs.action_space}. {INSTEAD}")
-    require_searchable([inner_env(stepper.env) for stepper in envs.steppers], envs.form, envs.args)
+    require_searchable([inner_env(stepper.env) for stepper in envs.steppers[:MOST_ENVS]], envs.form, envs.args)
+    envs.restart([envs.args.seed, envs.global_step, TRAINING])
 
 
 def require_searchable(envs: Sequence[Any], form: Any, args: Any) -> None:
-    """Leaves `envs` as they are. There are several, since an env may draw what it hides when it is built."""
+    """Resets and plays `envs`. There are several, since an env may draw what it hides when it is built."""
     for declared, what in ("hidden_moves", "hidden information"), ("has_chance", "chance"):
         if attribute(envs[0], declared):
             raise InputError(f"this game has {what}, which a search in copies of it would see or foresee. {INSTEAD}")
     if is_plain_spiel(envs[0]):  # whose declarations and copies are exact
         return
 
-    def starter(env: Any, seed: int) -> Start:
-        def start() -> Position:
-            seed_globals(seed)
-            return position_in(copy_of(env), form, args.end_on_empty_mask).restart(seed)
-
-        return start
-
     rng = np.random.default_rng(0)
-    starts = [starter(env, seed) for seed, env in zip(range(RESETS), cycle(envs))]
+    alike = defaultdict(list)
     with global_generators_kept():
-        alike = defaultdict(list)
-        for start in starts:
-            alike[seen(start())].append(start)
-        pairs = [pair for group in alike.values() for pair in zip(group[::2], group[1::2])]
+        for seed, env in zip(range(RESETS), cycle(envs)):
+            seed_globals(seed)
+            start = position_in(env, form, args.end_on_empty_mask).restart(seed)
+            if seed < COPIED_EPISODES:
+                require_true_copies(start, rng)
+            else:
+                start.detach()
+                alike[seen(start)].append(start)
+        groups = [rng.permutation(np.array(group)) for group in alike.values()]
+        pairs = [pair for group in groups for pair in zip(group[::2], group[1::2])]
         for number, index in enumerate(rng.permutation(len(pairs))[:MOST_PAIRS]):
             require_nothing_unseen(pairs[index], rng, changes_a_move=number % 2 == 1)
-        for start in starts[:COPIED_EPISODES]:
-            require_true_copies(start(), rng)
     if len(pairs) < FEWEST_PAIRS and not args.perfect_information:
         raise InputError(
             f"hardly any of {RESETS} episodes began alike, so it cannot be tested whether the env holds anything that "
@@ -78,15 +80,14 @@ def random_move(position: Position, rng: np.random.Generator) -> int:
     return int(rng.choice(np.flatnonzero(position.mask)))
 
 
-def require_nothing_unseen(pair: Sequence[Start], rng: np.random.Generator, changes_a_move: bool) -> None:
+def require_nothing_unseen(pair: Sequence[Position], rng: np.random.Generator, changes_a_move: bool) -> None:
     """What a player has seen and done must settle what its move leads to.
 
     The second episode repeats the moves of the first where it can. One changed move shows whether moves are secret.
     """
     outcomes: dict[tuple[Any, ...], tuple[Any, ...]] = {}
     moves: dict[int, int] = {}  # by their number
-    for start in pair:
-        position = start()
+    for position in pair:
         histories: dict[int, tuple[Any, ...]] = defaultdict(tuple)  # by player
         while not position.done and position.length < MOST_MOVES:
             if position.length not in moves or not position.mask[moves[position.length]]:
@@ -104,21 +105,23 @@ def require_nothing_unseen(pair: Sequence[Start], rng: np.random.Generator, chan
 
 
 def require_true_copies(position: Position, rng: np.random.Generator) -> None:
-    """An env and a chain of its copies must play the same episode, whatever other copies do."""
-    twin, moves, views = None, [], []
+    """The env and a chain of its copies must play the same episode, whatever other copies do."""
+    twin, other = copy(position), copy(position)
+    twin.detach()
+    other.detach()
+    moves, views = [], []
     while not position.done and position.length < MOST_MOVES:
         moves.append(random_move(position, rng))
-        twin = twin or position.after(moves[0])
         position.play(moves[-1])
         views.append(seen(position))
-    assert twin, "an episode has at least one move"
-    for view, move in zip(views, [*moves[1:], None]):
-        if seen(twin) != view:
-            raise InputError(
-                f"at move {twin.length}, a copy of the env played otherwise than the env. If the env draws random "
-                f"numbers as it steps, a search cannot be used: {INSTEAD}. If not, give it a clone() method that "
-                "returns an env in the same state, which shares nothing with it that a step changes"
-            )
-        if move is not None:
+    other.restart(RESETS)
+    for generator in generators_in(twin.env):  # a clone() may have kept the env's, deep inside
+        generator.random()
+    for move, view in zip(moves, views):
+        try:
             twin.after(random_move(twin, rng))
             twin = twin.after(move)
+        except Exception as error:
+            raise InputError(f"a copy of the env failed with {error!r}, where the env did not. {UNTRUE}") from error
+        if seen(twin) != view:
+            raise InputError(f"at move {twin.length}, a copy of the env played otherwise than the env. {UNTRUE}")

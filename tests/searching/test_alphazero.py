@@ -59,18 +59,27 @@ def test_it_learns_whom_to_trust_among_three_players(tmp_path):
         (SPIEL, {"game": "kuhn_poker"}, "hidden information"),
         (SPIEL, {"game": "phantom_ttt"}, "hidden information"),
         (SPIEL, {"game": "pig"}, "has chance"),
-        ("classic/leduc_holdem-v4", {}, "chance or hidden state"),
+        ("classic/leduc_holdem-v4", {}, "chance"),
         ("classic/rps-v2", {}, "chance or hidden state"),
         ("search_envs:Pennies", {}, "chance or hidden state"),
         ("search_envs:SecretCode", {}, "chance or hidden state"),
         ("search_envs:SecretWhenBuilt", {}, "chance or hidden state"),
-        *[("search_envs:Dice", {"source": name}, "chance or hidden state") for name in ("own", "numpy", "python")],
+        ("search_envs:SecretFromAList", {}, "chance or hidden state"),
+        ("search_envs:DieDeepInside", {}, "chance"),
+        *[("search_envs:Dice", {"source": name}, "chance") for name in ("own", "numpy", "python")],
     ],
 )
 def test_a_search_that_would_peek_is_refused_even_if_vouched_for(tmp_path, env_id, env, cause):
     source = "none" if "rps" in env_id else "auto"
     with pytest.raises(InputError, match=f"{cause}.*ppo_selfplay_mask.py"):
-        train(tmp_path / "run", env_id, env, perfect_information=True, mask_source=source)
+        train(
+            tmp_path / "run",
+            env_id,
+            env,
+            perfect_information=True,
+            mask_source=source,
+            num_envs=300 if "List" in env_id else 8,
+        )
     assert not (tmp_path / "run").exists()
 
 
@@ -81,6 +90,9 @@ def test_a_search_that_would_peek_is_refused_even_if_vouched_for(tmp_path, env_i
         ("search_envs:NeverTheSame", "--perfect-information"),
         ("search_envs:ShallowClone", "shares nothing"),
         ("search_envs:ForgetfulClone", "played otherwise"),
+        ("search_envs:SharesWhatResetChanges", "played otherwise"),
+        ("search_envs:WritesThroughAView", "played otherwise"),
+        ("search_envs:closes_over_the_env", "played otherwise"),
         ("search_envs:HoldsALock", r"Give the env a clone\(\)"),
         ("envs.connect_four:ConnectFour", "batched"),
     ],

@@ -38,6 +38,11 @@ def test_each_game_has_an_opponent_of_its_own(tmp_path, name, in_workers):
     assert SELFPLAY.train(tmp_path, GAME, **flags)["eval_episodes_cut"] == 0  # the opponents assert the rest
 
 
+def test_two_deterministic_players_do_not_repeat_one_game(tmp_path):
+    result = DQN.train(tmp_path, GAME, eval_opponent="search_envs:peeks_at_the_game", eval_episodes=30)
+    assert 0 < result["eval_seat_0_win_rate"] < 1
+
+
 def test_a_saved_run_is_an_opponent_and_a_new_one_resets_the_best(tmp_path):
     DQN.train(tmp_path / "first", GAME)
     SELFPLAY.train(tmp_path / "second", GAME, eval_every=32)
