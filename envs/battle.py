@@ -1,6 +1,6 @@
 """The whole game of microRTS against scripted bots, on the real engine. docs/battle.md is the manual.
 
-An observation is int8 (size, size, 22), indexed [y, x], with these planes:
+An observation is int8 (size, size, 22), indexed [y, x] and turned so that we start at the top left, with these planes:
 
     0, 1      ours, the enemy's
     2-8       pile, base, barracks, worker, light, heavy, ranged
@@ -12,7 +12,7 @@ An observation is int8 (size, size, 22), indexed [y, x], with these planes:
     19, 20    on each idle unit of ours: the way to the nearest enemy in y and x, from -3 to 3
     21        on each idle unit of ours: that enemy's distance, in fours of cells
 
-A win pays 10 and a loss -10. `info` has the game's totals so far:
+A win pays 10 and a loss -10. `info` has the game's `bot` and `corner`, and its totals so far:
 
     win               1 or 0
     refused_orders    orders that the engine did not take. The unit then waits
@@ -25,10 +25,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from envs.microrts.board import BARRACKS, BASE, SELF, WORKER, draw
+from envs.microrts.board import BARRACKS, BASE, PILE, SELF, WORKER, draw
 from envs.microrts.engine import find_engine, refuse_forked_jvm
-from envs.microrts.game import BOTS, MAX_TICKS, ORDERS, Game, Order
-from envs.microrts.orders import ATTACK, HARVEST, NOOP, PRODUCE, RETURN
+from envs.microrts.game import BOTS, CORNERS, MAX_TICKS, ORDERS, Game, Order
+from envs.microrts.orders import ATTACK, HARVEST, MOVE, NOOP, PRODUCE, RETURN
 
 SIZES = (8, 10, 16)
 MIX = ("RandomBiased", "LightRush", "WorkerRush", "Coac")
@@ -46,6 +46,8 @@ class Battle(gym.Env[np.ndarray, np.ndarray]):
     """What both forms share. One of `bots` is drawn for each game, and `shaping` weighs the bonuses.
 
     The `mask` "full" allows what the rules do, "partial" every order of a kind that has a legal one, and "none" all.
+    Our `corner` is drawn for each game too, unless it is "top-left" or "bottom-right". `teacher_action` gives what the
+    bot `teacher` would do in our place. A bot is a name in BOTS, or a Java class of the engine's package `ai`.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
@@ -57,18 +59,24 @@ class Battle(gym.Env[np.ndarray, np.ndarray]):
         mask: str = "full",
         shaping: float = 0.2,
         render_mode: str | None = None,
+        corner: str = "random",
+        teacher: str = "WorkerRush",
     ) -> None:
         self.bots = [bots] if isinstance(bots, str) else list(bots)
         if size not in SIZES:
             raise ValueError(f"size must be one of {SIZES}, not {size!r}")
-        if not self.bots or not set(self.bots) <= set(BOTS):
-            raise ValueError(f"bots must be one or more of {list(BOTS)}, not {bots!r}")
+        if not self.bots or not all(bot in BOTS or str(bot).startswith("ai.") for bot in [*self.bots, teacher]):
+            raise ValueError(f"bots and teacher must be among {list(BOTS)} or like ai.RandomAI: {bots!r}, {teacher!r}")
+        if corner not in ("random", *CORNERS):
+            raise ValueError(f"corner must be 'random' or one of {CORNERS}, not {corner!r}")
         if mask not in ("full", "partial", "none"):
             raise ValueError(f"mask must be 'full', 'partial' or 'none', not {mask!r}")
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
         find_engine()  # the JVM waits for the first reset, so that workers can be forked before it
         self.size = size
+        self.corner = corner
+        self.teacher = teacher
         self.mask_kind = mask
         self.shaping = shaping
         self.render_mode = render_mode
@@ -82,8 +90,10 @@ class Battle(gym.Env[np.ndarray, np.ndarray]):
         super().reset(seed=seed)
         refuse_forked_jvm()
         bot = self.bots[self.np_random.integers(len(self.bots))]
-        self.game = Game(self.size, bot, int(self.np_random.integers(2**31)))
-        self.totals: dict[str, Any] = {"bot": bot, "win": 0, "refused_orders": 0, "clashes": 0}
+        game_seed = int(self.np_random.integers(2**31))
+        corner = CORNERS[self.np_random.integers(2)] if self.corner == "random" else self.corner
+        self.game = Game(self.size, bot, game_seed, CORNERS.index(corner))
+        self.totals: dict[str, Any] = {"bot": bot, "corner": corner, "win": 0, "refused_orders": 0, "clashes": 0}
         return self.observe(), dict(self.totals)
 
     def checked(self, action: Any) -> np.ndarray:
@@ -155,6 +165,10 @@ class BattleEnv(Battle):
             masks[cell] = self.order_mask(cell)
         return masks
 
+    def teacher_action(self) -> np.ndarray:
+        advice = self.game.advice(self.teacher)
+        return np.array([advice.get(cell, 0) for cell in range(self.size**2)])
+
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         orders = self.checked(action).tolist()
         rewards = [self.give(cell, orders[cell]) for cell in list(self.game.idle)]
@@ -174,6 +188,9 @@ class BattleByUnitEnv(Battle):
         mask[list(self.game.idle) or 0] = True  # none is idle only once the game is over
         return mask
 
+    def teacher_action(self) -> np.ndarray:
+        return np.array(next(iter(self.game.advice(self.teacher).items())))
+
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         cell, number = self.checked(action).tolist()
         if cell in self.game.idle:
@@ -181,3 +198,23 @@ class BattleByUnitEnv(Battle):
         self.totals["refused_orders"] += 1
         self.game.give(next(iter(self.game.idle)), NOOP)  # a unit loses its turn, or the clock could stand for ever
         return self.finish_step(0.0)
+
+
+def worker_rush(obs: np.ndarray, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A baseline for BattleEnv. The base makes workers, the one nearest to our corner mines, and the others attack."""
+    ours, enemies, piles = obs[..., 0] > 0, np.argwhere(obs[..., 1]), np.argwhere(obs[..., 1 + PILE])
+    bases = np.argwhere(ours & (obs[..., 1 + BASE] > 0))
+    workers = np.argwhere(ours & (obs[..., 1 + WORKER] > 0)).tolist()
+    miner = min(workers, key=sum) if workers and len(bases) and len(piles) else None
+    steps = np.array([(order.dy, order.dx) for order in ORDERS])
+    makes_worker = np.array([order.product == WORKER for order in ORDERS])
+    action = np.zeros(len(masks), np.int64)
+    for cell in np.flatnonzero(masks.any(1)).tolist():
+        y, x = divmod(cell, len(obs))
+        mines = [y, x] == miner
+        goals = (bases if obs[y, x, 10] else piles) if mines else enemies
+        distances = np.abs(goals[:, None] - (steps + np.array([y, x]))).sum(-1).min(0)  # from where each order points
+        works = makes_worker | (mines & np.isin(KINDS, (HARVEST, RETURN)))
+        ranks = np.select([KINDS == ATTACK, works, np.isin(KINDS, (MOVE, NOOP))], [300, 200, 100], 0)
+        action[cell] = np.where(masks[cell], ranks - distances + rng.random(len(ORDERS)), -np.inf).argmax()
+    return action

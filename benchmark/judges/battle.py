@@ -1,7 +1,8 @@
-"""Plays runs of extras/ppo_team_mask.py on the whole game of microRTS against each bot.
+"""Plays runs of extras/ppo_team_mask.py on the whole game of microRTS against each bot, from each corner.
 
     python -m mask_tools.study benchmark/studies/battle.toml
     python -m benchmark.judges.battle runs/battle
+    python -m benchmark.judges.battle --baseline 8x8
 
 Actions are sampled, since a scripted bot answers the same moves in the same way.
 """
@@ -10,19 +11,21 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 import tyro
 from PIL import Image
 
 from benchmark import store
-from envs.battle import MIX
+from envs.battle import MIX, worker_rush
+from envs.microrts.game import BOTS, CORNERS
 from extras import ppo_team_mask
 
-UNMET = ("HeavyRush", "WorkerDefense")  # no training plays these
 GAMES = 100
 EVAL_SEED = 1_000_000
 
@@ -37,21 +40,29 @@ def play(policy: Callable[..., Any], env: Any, game: int) -> Iterator[tuple[np.n
         yield obs, info["win"]
 
 
-def against(policy: Callable[..., Any], args: Any, bot: str) -> tuple[float, int]:
+def against(policy: Callable[..., Any], args: Any, bot: str, games: int = GAMES, **keywords: str) -> tuple[float, int]:
     """The share of games won, and how many games differed from each other in some board."""
-    env = gym.make(args.env_id, **json.loads(args.env_kwargs) | {"bots": bot})
+    env = gym.make(args.env_id, **json.loads(args.env_kwargs) | {"bots": bot} | keywords)
+    torch.manual_seed(EVAL_SEED)
     won = 0
     courses = set()
-    for game in range(GAMES):
+    for game in range(games):
         boards, wins = zip(*play(policy, env, game))
         courses.add(hashlib.sha256(np.array(boards).tobytes()).digest())
         won += wins[-1]
-    return won / GAMES, len(courses)
+    return won / games, len(courses)
 
 
-def judge(run_dir: Path, args: Any) -> store.Row:
-    played = {bot: against(ppo_team_mask.load(run_dir), args, bot) for bot in (*MIX, *UNMET)}
-    figures: store.Row = {bot: f"{share:.2f}" for bot, (share, _) in played.items()}
+def judge(run_dir: Path | None, args: Any, corner: str, games: int, bots: list[str]) -> store.Row:
+    """With no run, the scripted worker rush plays."""
+    rng = np.random.default_rng(EVAL_SEED)
+    policy = ppo_team_mask.load(run_dir) if run_dir else lambda obs, masks, **_: worker_rush(obs, masks, rng)
+    played = {bot: against(policy, args, bot, games, corner=corner) for bot in bots}
+    shares = {bot: share for bot, (share, _) in played.items()}
+    shares["mean"] = float(np.mean([shares[bot] for bot in MIX]))
+    if unseen := [shares[bot] for bot in bots if bot not in MIX]:
+        shares |= {"unseen_mean": float(np.mean(unseen)), "unseen_worst": min(unseen)}
+    figures: store.Row = {name: f"{share:.2f}" for name, share in shares.items()}
     return figures | {"distinct": sum(distinct for _, distinct in played.values())}
 
 
@@ -66,23 +77,42 @@ def film(policy: Callable[..., Any], env_id: str, path: Path) -> None:
     raise SystemExit(f"error: the run won none of {GAMES} games against Coac")
 
 
-def main(folder: tyro.conf.Positional[Path], gif: Path | None = None) -> None:
+def main(
+    folder: tyro.conf.Positional[Path | None] = None,
+    baseline: str = "16x16",
+    games: int = GAMES,
+    unseen: bool = True,
+    gif: Path | None = None,
+) -> None:
     """
     Args:
-        folder: a run, or a folder of runs.
+        folder: a run, or a folder of runs. Without one, the scripted worker rush is judged.
+        baseline: the board that it plays on.
+        games: against each bot, from each corner.
+        unseen: also play the bots that no training meets.
         gif: in place of judging, draw the first game that the first run wins against Coac.
     """
-    finished = [path.parent for path in sorted(folder.glob("**/result.json")) if "set-aside" not in str(path)]
-    if not finished:
-        raise SystemExit(f"error: no run in {folder} has finished: see docs/battle.md")
-    for run_dir in finished:
-        _, _, args = ppo_team_mask.load_agent(run_dir)
+    players: list[tuple[Path | None, Any, store.Row]] = []
+    if folder is None:
+        args = ppo_team_mask.Args(env_id=f"envs:MicrortsBattle{baseline}-v0")
+        players.append(
+            (None, args, {"task": f"{baseline}, no training", "learner": "scripted worker rush", "seed": ""})
+        )
+    for path in sorted(folder.glob("**/result.json")) if folder else []:
+        if "set-aside" in str(path):
+            continue
+        _, _, args = ppo_team_mask.load_agent(path.parent)
         if gif:
-            return film(ppo_team_mask.load(run_dir), args.env_id, gif)
+            return film(ppo_team_mask.load(path.parent), args.env_id, gif)
         board = args.env_id.removeprefix("envs:MicrortsBattle").removesuffix("-v0")
         key = {"task": f"{board}, {args.total_timesteps:,} steps", "learner": args.exp_name, "seed": args.seed}
-        key |= {"weights": store.weights_digest(run_dir)}
-        store.run_once(store.NEW / "battle.csv", key, partial(judge, run_dir, args))
+        players.append((path.parent, args, key | {"weights": store.weights_digest(path.parent)}))
+    if not players:
+        raise SystemExit(f"error: no run in {folder} has finished: see docs/battle.md")
+    bots = list(BOTS if unseen else MIX)
+    for (run_dir, args, key), corner in product(players, CORNERS):
+        key = key | {"task": f"{key['task']}, {corner}", "games": games, "bots": len(bots)}
+        store.run_once(store.NEW / "battle_corners.csv", key, partial(judge, run_dir, args, corner, games, bots))
 
 
 if __name__ == "__main__":

@@ -18,10 +18,14 @@ class Unit(NamedTuple):
     doing: int  # the kind of its order
 
 
-def units_on(state: Any) -> dict[int, Unit]:
-    """By cell, y * size + x, from one of the engine's game states."""
+def units_on(state: Any, player: int = 0) -> dict[int, Unit]:
+    """By cell, y * size + x, from one of the engine's game states. Player 1 sees the board turned by half a circle."""
     # The buffer protocol copies int[5][size][size] in one call, where indexing would cross to Java for each row.
     planes = np.asarray(memoryview(state.getMatrixObservation())).reshape(len(Unit._fields), -1)  # (5, cells)
+    if player:
+        planes = planes[:, ::-1].copy()
+        owners = planes[Unit._fields.index("owner")]
+        owners[:] = np.array([0, ENEMY, SELF])[owners]
     [cells] = planes[Unit._fields.index("type")].nonzero()
     return dict(zip(cells.tolist(), map(Unit._make, planes.take(cells, 1).T.tolist())))
 

@@ -39,7 +39,8 @@ class Launch:
     @property
     def words(self) -> list[str]:
         script = self.trial.script
-        words = [self.trial.path, *self.trial.words, "--seed", str(self.trial.seed)]
+        seed = str(self.trial.seed)
+        words = [self.trial.path, *(word.replace("$seed", seed) for word in self.trial.words), "--seed", seed]
         if "exp_name" in script.takes:
             words += [f"--exp-name={self.exp_name}"] if self.exp_name[0] == "-" else ["--exp-name", self.exp_name]
         if "run_dir" in script.takes:

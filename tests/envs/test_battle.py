@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from scripts import HAS_ENGINE, PPO_FULL, TEAM
 
-from envs.battle import KINDS
-from envs.microrts.game import BOTS, ORDERS
+from benchmark.judges import battle
+from envs.battle import KINDS, MIX, worker_rush
+from envs.microrts.game import BOTS, CORNERS, ORDERS
 
 pytestmark = pytest.mark.skipif(not HAS_ENGINE, reason="needs the microRTS engine")
 
@@ -19,24 +20,73 @@ def test_the_full_mask_agrees_with_the_engine_over_100_000_orders():
     env.reset(seed=0)
     asked = 0
     legal_kinds = set()
+    corners = set()
     while asked < 100_000:
         masks = env.action_masks()
         game = env.game
         for cell in game.idle:
             # All that our mask allows, and as many more at random, so that a game goes far.
             for number in {*np.flatnonzero(masks[cell]), *rng.integers(len(ORDERS), size=12)} - {0}:
-                action = game.engine.action(ORDERS[number], *divmod(cell, 8))
+                action = game.action(cell, ORDERS[number])
                 assert game.engine_allows(cell, action) == masks[cell, number], (game.units[cell], ORDERS[number])
                 asked += 1
             legal_kinds.update(KINDS[masks[cell]])
         _, _, terminated, truncated, info = env.step(random_orders(masks, rng))
         assert info["refused_orders"] == info["clashes"]
+        corners.add(info["corner"])
         if terminated or truncated:
             env.reset()
-    assert legal_kinds == set(KINDS)
+    assert legal_kinds == set(KINDS) and corners == set(CORNERS)
 
 
-@pytest.mark.parametrize("bot", sorted(set(BOTS) - {"Passive", "RandomBiased"}))
+def play(env, policy):
+    """The boards of one game, its last reward and its last info."""
+    boards, ended = [env.reset(seed=0)[0]], False
+    while not ended:
+        obs, reward, terminated, truncated, info = env.step(policy(boards[-1]))
+        boards.append(obs)
+        ended = terminated or truncated
+    return np.array(boards), reward, info
+
+
+@pytest.mark.parametrize("size", [8, 10, 16])
+def test_the_same_orders_give_the_same_view_from_both_corners(size):
+    games = []
+    for corner, base_x in zip(CORNERS, (2, size - 3)):  # as the map's file has them
+        env = gym.make(f"envs:MicrortsBattle{size}x{size}-v0", bots="Passive", corner=corner)
+        rng = np.random.default_rng(0)
+        boards, reward, info = play(env, lambda obs, env=env, rng=rng: worker_rush(obs, env.action_masks(), rng))
+        assert (info["win"], info["corner"]) == (1, corner) and reward >= 10
+        assert [unit.getX() for unit in env.game.board.getUnits() if unit.getType().name == "Base"] == [base_x]
+        games.append(boards)
+    assert np.array_equal(*games)
+
+
+@pytest.mark.parametrize("corner", CORNERS)
+@pytest.mark.parametrize(
+    ("name", "teacher", "wins"),
+    [("Battle", "Coac", 1), ("Battle", "ai.PassiveAI", 0), ("BattleByUnit", "WorkerRush", 1)],
+)
+def test_a_bot_as_the_teacher_wins_through_the_envs_orders(corner, name, teacher, wins):
+    env = gym.make(f"envs:Microrts{name}8x8-v0", bots="LightRush", corner=corner, teacher=teacher)
+    _, reward, info = play(env, lambda _: env.teacher_action())
+    assert (info["win"], reward > 0, info["refused_orders"]) == (wins, wins, 0)
+
+
+@pytest.mark.parametrize("keywords", [{"corner": "left"}, {"teacher": "Nobody"}, {"bots": "ai.Nobody"}])
+def test_an_unknown_corner_or_bot_is_named(keywords):
+    with pytest.raises(ValueError, match=next(iter(keywords.values()))):
+        gym.make("envs:MicrortsBattle8x8-v0", **keywords).reset()
+
+
+def test_the_judge_counts_the_scripted_rushs_wins_against_the_slow_bots():
+    args = TEAM.module.Args(env_id="envs:MicrortsBattle8x8-v0")
+    figures = battle.judge(None, args, "bottom-right", 1, [*MIX, "Passive"])
+    assert (figures["LightRush"], figures["unseen_mean"], figures["distinct"]) == ("1.00", "1.00", 5)
+    assert figures["mean"] == f"{sum(float(figures[bot]) for bot in MIX) / 4:.2f}"
+
+
+@pytest.mark.parametrize("bot", sorted(set(BOTS) - {"Passive", "Random", "RandomBiased"}))
 def test_waiting_loses_to_each_bot(bot):
     env = gym.make("envs:MicrortsBattle8x8-v0", bots=bot)
     env.reset(seed=0)

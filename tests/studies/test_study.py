@@ -189,7 +189,9 @@ def test_the_bundled_studies_use_flags_that_the_scripts_have(path, monkeypatch):
     for trial in (trial for trial in trials if trial.seed == trials[0].seed):
         script, *words = Launch(trial, ROOT).words
         module = importlib.import_module(script.removesuffix(".py").replace("/", "."))
-        args = tyro.cli(module.Args, args=words)
+        monkeypatch.setattr(sys, "argv", [script, *words])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+        args = module.Args.from_command_line() if hasattr(module.Args, "student") else tyro.cli(module.Args, args=words)
         assert args.exp_name == trial.strategy and isinstance(json.loads(args.env_kwargs), dict)
 
 
@@ -199,3 +201,10 @@ def test_the_stored_studies_open_whole(path):
     stored = pd.read_csv(path)
     assert results.runs["return"][: len(stored)].tolist() == pytest.approx(stored["return"].tolist(), nan_ok=True)
     assert len(results.curves) == len(pd.read_csv(path.with_name("curves.csv")))
+
+
+def test_each_run_of_the_battles_starts_from_the_clone_of_its_own_task_and_seed():
+    clones, wins = (read_study(ROOT / f"benchmark/studies/battle_{name}.toml") for name in ("clones", "wins"))
+    commands = [Launch(trial, Path()).words for trial in wins if trial.strategy == "from the clone"]
+    starts_from = [words[words.index("--init-from") + 1] for words in commands]
+    assert starts_from == [f"runs/battle_clones/{trial.name}" for trial in clones]
