@@ -4,7 +4,7 @@ import ast
 import re
 
 import pytest
-from scripts import EVERY_SCRIPT, IMITATE, ROOT, each
+from scripts import ALPHAZERO, EVERY_SCRIPT, IMITATE, ROOT, each
 
 import mask_tools
 
@@ -18,11 +18,14 @@ def definitions(script):
     return {node.name: ast.get_source_segment(source, node) for node in nodes}
 
 
-DEFINITIONS = {script.name: definitions(script) for script in [*EVERY_SCRIPT, IMITATE]}
+DEFINITIONS = {script.name: definitions(script) for script in [*EVERY_SCRIPT, ALPHAZERO, IMITATE]}
 
 
 def test_every_script_is_listed():
-    assert {script.path for script in [*EVERY_SCRIPT, IMITATE]} == {*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")}
+    assert {script.path for script in [*EVERY_SCRIPT, ALPHAZERO, IMITATE]} == {
+        *ROOT.glob("*.py"),
+        *ROOT.glob("extras/*.py"),
+    }
 
 
 @pytest.mark.parametrize("name", REPEATED)
@@ -33,7 +36,7 @@ def test_a_repeated_definition_is_the_same_text_everywhere(name):
         assert text == first
 
 
-@each(EVERY_SCRIPT)
+@each([*EVERY_SCRIPT, ALPHAZERO])
 def test_a_script_holds_its_algorithm_and_can_be_read_in_a_sitting(script):
     assert {"Args", "Agent", "train", "load", "load_agent"} <= set(DEFINITIONS[script.name])
     source = script.path.read_text()
