@@ -10,7 +10,7 @@ Danihelka et al., "Policy improvement by planning with Gumbel" (2022). `grep MAS
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -50,8 +50,9 @@ class Args(SearchArgs):  # SearchArgs has the flags for the env, wandb, checkpoi
     opening_moves: int = 12  # half of the games open with up to this many random moves, for variety
 
     simulations: int = 16  # of the search for each move in training
-    candidates: int = 8  # the most moves that the search tries at the root
+    candidates: int = 16  # the most moves that it tries at the root, and at most half as many as the simulations
     q_scale: float = 0.04  # how far the search's values outweigh the network's logits; c_scale in the paper
+    play_q_scale: float = 0.12  # the same in evaluation and matches, where the search has no need to explore
 
     hidden_sizes: tuple[int, ...] = (256, 256)  # layer widths
     cnn: Literal["auto", "none", "chw", "hwc"] = "auto"  # start with a convolution; auto: if the observation is 3-D
@@ -109,7 +110,8 @@ class Agent(nn.Module):
 
     def search(self, roots: list[Position], simulations: int) -> np.ndarray:
         """The moves (batch,) of a search without noise. Evaluation, matches and `policy.search` act through this."""
-        return Trees(self, roots, simulations, self.args).search(gumbel=np.zeros(1))
+        args = replace(self.args, q_scale=self.args.play_q_scale)
+        return Trees(self, roots, simulations, args).search(gumbel=np.zeros(1))
 
     @torch.no_grad()
     def evaluate(self, positions: list[Position]) -> tuple[np.ndarray, np.ndarray]:
@@ -222,8 +224,9 @@ class Trees:
 
     def search(self, gumbel: np.ndarray) -> np.ndarray:
         """Runs all simulations, and gives each game's move. With Gumbel noise, that samples the improved policy."""
+        most = max(min(self.args.candidates, self.simulations // 2), 1)  # so that some are left for looking deeper
         # MASK: there are no more candidates than legal moves, and an illegal move's score is -inf, whatever its noise.
-        candidates = np.isfinite(self.logprobs[:, 0]).sum(1).clip(1, self.args.candidates)
+        candidates = np.isfinite(self.logprobs[:, 0]).sum(1).clip(1, most)
         schedules = np.array([halving_schedule(count, self.simulations) for count in candidates.tolist()])
         for required in schedules.T:  # a move that was dropped falls behind in visits, so it never matches again
             logits, visits = self.improved_logits(self.games, 0)

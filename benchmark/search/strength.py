@@ -6,6 +6,7 @@ python -m benchmark.search.strength --only 'tictactoe/*' 'connect-four/alphazero
 import importlib
 import json
 import shlex
+import shutil
 import time
 from fnmatch import fnmatch
 from functools import partial
@@ -35,8 +36,9 @@ CASES = {
     "connect-four/alphazero": on_spiel("connect_four", 1_000_000),
     "hex/alphazero": on_spiel("hex(board_size=7)", 200_000),
     "breakthrough/alphazero": on_spiel("breakthrough(rows=6,columns=6)", 150_000),
+    "dots-and-boxes/alphazero": on_spiel("dots_and_boxes(num_rows=3,num_cols=3)", 200_000),
     "pegs/alphazero": f"{ALPHAZERO} {PEGS} --total-timesteps 100000",
-    "pegs/ppo": f"ppo_mask {PEGS} --total-timesteps 1000000",
+    "pegs/ppo": f"ppo_mask {PEGS} --total-timesteps 780000",
 }
 
 
@@ -56,17 +58,22 @@ def measure(task: str, command: str, seed: int, folder: Path) -> store.Row:
     def run(*flags: str) -> dict[str, Any]:
         return script.train(tyro.cli(script.Args, args=[*words, "--seed", str(seed), "--run-dir", str(folder), *flags]))
 
-    start = time.process_time()
-    result = run()
-    row = {"CPU_minutes": f"{(time.process_time() - start) / 60:.1f}"}
+    record = folder / "training.json"
+    if not record.exists() or json.loads(record.read_text("utf-8"))["command"] != command:
+        shutil.rmtree(folder, ignore_errors=True)  # a resumed run would hide some of its CPU time
+        start = time.process_time()
+        run()
+        record.write_text(json.dumps({"command": command, "seconds": time.process_time() - start}), "utf-8")
+    row = {"CPU_minutes": f"{json.loads(record.read_text('utf-8'))['seconds'] / 60:.1f}"}
     policy = script.load(folder)
     if task == "tictactoe":
         return row | {"lines_lost": sum(tictactoe_losses(policy))}
     with_search = "--eval-only", "--eval-simulations", str(SIMULATIONS)
     if task == "pegs":
-        alone = result.get("eval_network_return_mean", result["eval_return_mean"])
-        searched = run(*with_search, "--eval-episodes", "1")["eval_return_mean"] if name == ALPHAZERO else ""
-        return row | {"network_alone": alone, "with_search": searched}
+        if name != ALPHAZERO:
+            return row | {"network_alone": run("--eval-only")["eval_return_mean"]}
+        result = run(*with_search, "--eval-episodes", "1")  # the puzzle and the player are both deterministic
+        return row | {"network_alone": result["eval_network_return_mean"], "with_search": result["eval_return_mean"]}
     if task == "connect-four":
         for column, simulations in ("kept_alone", 1), ("kept", SIMULATIONS):  # one simulation follows the network
             row[column] = f"{exact_value.kept(partial(exact_value.searched, policy, simulations)):.3f}"
@@ -108,7 +115,7 @@ def main(
     for case, command in CASES.items():
         task, learner = case.split("/")
         for seed in seeds if any(fnmatch(case, pattern) for pattern in only) else ():
-            folder = results.parent / "search" / case / f"{seed}-{time.time():.0f}"
+            folder = results.parent / "search" / case / str(seed)
             key = {"task": task, "learner": learner, "seed": seed, "command": command}
             store.run_once(results, key, partial(measure, task, command, seed, folder))
     for name in "random", "depth-4", "depth-6", *["selfplay-ppo"] * ppo_run.exists():

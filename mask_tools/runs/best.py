@@ -14,6 +14,7 @@ MEASURE_FLAGS = (
     "eval_max_steps",
     "eval_opponent",
     "eval_simulations",
+    "play_q_scale",
     "end_on_empty_mask",
     "mask_source",
     "bounds_source",

@@ -28,7 +28,7 @@ RANGES = {
     (0, 1): "gamma gae_lambda td_lambda tau start_e end_e teacher_fraction label_smoothing",
     (0, math.inf): """seed checkpoint_seconds eval_episodes eval_every eval_best_of learning_rate learning_starts
         clip_coef ent_coef mask_ent_coef vf_coef learn_mask_coef kl_coef barrier_coef saturation_coef max_grad_norm
-        target_kl exploration_fraction exploration_noise opening_moves q_scale""",
+        target_kl exploration_fraction exploration_noise opening_moves q_scale play_q_scale""",
     (1, math.inf): """total_timesteps eval_max_steps num_steps num_minibatches update_epochs buffer_size
         target_network_frequency train_frequency policy_frequency reference_every candidates num_updates""",
     (0, 100): "sight",

@@ -61,18 +61,18 @@ def test_halving_schedule(candidates, simulations, schedule):
     assert halving_schedule(candidates, simulations) == schedule
 
 
-def test_the_spare_simulation_goes_to_the_best_move():
-    move, visits, policy = outcome(trees_of(one_move({0: 0.2, 1: 0.6, 3: 0.4}), 4))
-    assert (move, visits) == (1, [1, 2, 0, 1])
-    assert policy == pytest.approx([0.08450, 0.67641, 0, 0.23908], abs=1e-5)  # softmax of 0.1 * 52 * rewards
+def test_the_spare_simulations_go_to_the_best_moves():
+    move, visits, policy = outcome(trees_of(one_move({0: 0.2, 1: 0.6, 3: 0.4}), 6))
+    assert (move, visits) == (1, [1, 3, 0, 2])
+    assert policy == pytest.approx([0.08185, 0.68190, 0, 0.23625], abs=1e-5)  # softmax of 0.1 * 53 * rewards
 
 
 def test_an_untried_move_gets_the_mixed_value():
-    """The tried moves have (0.5 * 0.2 - 0.3 * 0.4) / 0.8 = -0.025, so the third gets (0.1 - 2 * 0.025) / 3."""
-    trees = trees_of(one_move({0: 0.2, 1: -0.4, 3: 9}), 2, priors={(): [0.5, 0.3, 7, 0.2]}, values={(): [0.1]})
+    """The tried moves have (0.5 * 0.2 - 0.3 * 0.4) / 0.8 = -0.025, so the third gets (0.1 - 4 * 0.025) / 5 = 0."""
+    trees = trees_of(one_move({0: 0.2, 1: -0.4, 3: 9}), 4, priors={(): [0.5, 0.3, 7, 0.2]}, values={(): [0.1]})
     move, visits, policy = outcome(trees)
-    assert (move, visits) == (0, [1, 1, 0, 0])
-    assert policy == pytest.approx([0.84376, 0.02374, 0, 0.13250], abs=1e-5)
+    assert (move, visits) == (0, [2, 2, 0, 0])
+    assert policy == pytest.approx([0.8563, 0.0227, 0, 0.1211], abs=1e-4)  # priors * exp(0.1 * 52 * Q)
 
 
 def test_the_noise_picks_the_candidates_but_never_an_illegal_one():
