@@ -136,15 +136,6 @@ def returns_by_part(policy: MaskedPolicy, env: gym.Env) -> list[float]:
     return returns
 
 
-def optimal_returns(env: gym.Env) -> float:
-    """The sum over those episodes."""
-    total = 0.0
-    for seed in range(EPISODES):
-        env.reset(seed=seed)
-        total += env.get_wrapper_attr("optimal_return")()
-    return total
-
-
 def restock_rule_return(env: gym.Env) -> float:
     """Orders each product up to 1.2 times its mean demand, as far as the cash goes, from the first open supplier."""
 

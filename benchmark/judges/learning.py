@@ -84,25 +84,20 @@ def restock(run: Trained) -> Scores:
     return np.mean(exact.returns_by_part(run.greedy(env), env)).item(), exact.restock_rule_return(env)
 
 
-def share_of_optimum(run: Trained) -> Scores:
-    """The greedy return of 1,000 episodes, over the most that they allow."""
-    env = run.make_env()
-    return sum(exact.returns_by_part(run.greedy(env), env)) / exact.optimal_returns(env), None
-
-
 def blend(run: Trained) -> Scores:
-    """The same, after any projection, and the share of the policy's own actions that were feasible to 0.001."""
+    """The greedy return after any projection over the optimum, and the share of actions that were feasible to 0.001."""
     env, judged = run.make_env(), linear.ProjectedBlend()
     policy = run.greedy(env)
-    earned, feasible = 0.0, []
+    earned, optimum, feasible = 0.0, 0.0, []
     for seed in range(exact.EPISODES):
         obs, _ = env.reset(seed=seed)
         judged.reset(seed=seed)
         limits = [env.conditional_action_mask] if run.args.env_wrapper else [0.0, judged.action_space.high]
         action = np.ravel(policy(obs, *limits))
         feasible.append(judged.violation(action) < 1e-3)
+        optimum += judged.optimal_return()
         earned += judged.step(action)[1]
-    return earned / exact.optimal_returns(judged), float(np.mean(feasible))
+    return earned / optimum, float(np.mean(feasible))
 
 
 def tictactoe(run: Trained) -> Scores:
@@ -152,8 +147,6 @@ MEASURES: dict[str, tuple[str, Callable[[Trained], Scores]]] = {
     "savings": ("consumption error (best constant share)", savings),
     "restock": ("greedy return (order-up-to rule)", restock),
     "blend": ("share of the optimum (feasible actions)", blend),
-    "machines": ("share of the optimum", share_of_optimum),
-    "budget": ("share of the optimum", share_of_optimum),
     "tictactoe": ("lines lost", tictactoe),
     "kuhn": ("exploitability", partial(poker, "kuhn_poker")),
     "leduc": ("exploitability", partial(poker, "leduc_poker")),

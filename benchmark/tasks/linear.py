@@ -1,4 +1,4 @@
-"""Tasks under linear constraints, and the usual ways to train without obeying them."""
+"""A task whose optimum a linear program gives, and the usual ways to train on it without obeying its constraints."""
 
 from typing import Any
 
@@ -77,26 +77,3 @@ class PenalisedBlend(ProjectedBlend):
     def step(self, action: np.ndarray) -> Step:
         reward = float(self.margins @ action) - self.weight * self.violation(action)
         return np.zeros(7, np.float32), reward, True, False, {}
-
-
-class Projects(gym.Env):
-    """One step: share a budget among ten projects, each of which pays its price * sqrt(amount)."""
-
-    observation_space = gym.spaces.Box(0, 2, (11,))  # the prices and the budget
-    action_space = gym.spaces.Box(0, 2, (10,))
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        self.prices = self.np_random.uniform(0, 1, 10)
-        self.budget = self.np_random.uniform(0.5, 2)
-        return np.append(self.prices, self.budget).astype(np.float32), {}
-
-    def action_constraints(self) -> dict[str, Any]:
-        return {"A_ub": [np.ones(10)], "b_ub": [self.budget]}
-
-    def step(self, action: np.ndarray) -> Step:
-        return np.zeros(11, np.float32), float(self.prices @ np.sqrt(action)), True, False, {}
-
-    def optimal_return(self) -> float:
-        """By the Cauchy-Schwarz inequality."""
-        return float(np.sqrt(self.budget * np.square(self.prices).sum()))
