@@ -84,7 +84,7 @@ class LivePlayer:
     def label(self, envs: Envs) -> Labels:
         """For the states that the envs show now. With conditional masks, those that lead to the teacher's action."""
         answers = self.answers(envs)
-        for env in np.flatnonzero(envs.now.idle):
+        for env in np.flatnonzero(envs.now.idle).tolist():
             answers[env] = at_random(self.form, None, envs.now.legal[env], envs.rng)
         actions = np.array([self.naming(envs, env, as_indices, answer) for env, answer in enumerate(answers)])
         # An env is only asked what may follow components that are known to be legal.

@@ -37,7 +37,8 @@ class ImitationArgs(shared.RunArgs):
         sys.excepthook = show_uncaught
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--student", default=cls.student)
-        return parse_flags(joined(cls, import_student(parser.parse_known_args()[0].student)), description)
+        own_class: Any = cls
+        return parse_flags(joined(own_class, import_student(parser.parse_known_args()[0].student)), description)
 
     def with_student(self, **student_flags: Any) -> Self:
         """The same flags with the student's added, such as `hidden_sizes`."""
@@ -58,7 +59,8 @@ def joined(own: Any, script: Any) -> Any:
     offered = {*script.Args.network_flags, *shared_bases[0].__dataclass_fields__}
     declared = {name for base in own.__mro__ if base not in shared_bases for name in inspect.get_annotations(base)}
     taken = [field for field in fields(script.Args) if field.name not in declared]
-    flags = [(each.name, each.type if each.name in offered else Suppress[Any], copy(each)) for each in taken]
+    hidden: Any = Suppress
+    flags = [(each.name, each.type if each.name in offered else hidden[Any], copy(each)) for each in taken]
     namespace = {"script": script, "algorithm": script.Args.algorithm, "__module__": own.__module__}
     args_class = make_dataclass("Args", flags, bases=(own, script.Args), namespace=namespace)
     args_class.__module__ = own.__module__  # whose file is the run's script

@@ -4,16 +4,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 MASK_KEYS = ("action_mask", "valid_actions")  # looked for in the observation and in info
 BOUNDS_KEYS = ("action_bounds",)
-
-
-def source_keys(action_space: spaces.Space) -> tuple[str, ...]:
-    """The usual entries of an observation that tell the legal actions, and that the network is not shown."""
-    return BOUNDS_KEYS if isinstance(action_space, spaces.Box) else MASK_KEYS
 
 
 def pick(place: Any, name: str) -> Any:
