@@ -229,7 +229,7 @@ def main(args: Args) -> None:
     with redirect_stdout(sys.stderr):
         search = with_search(plan) if report.steps >= TRIAL_STEPS else None  # a slow env is no use to a search
     if search:
-        print(f"Nothing seems hidden or left to chance, so a search may play much better: {search.command()}")
+        print(f"Nothing seems hidden or left to chance, so a search may play better: {search.command()}")
     print("This command ran for a few steps, and trains the env:")
     print(plan.command())
 
