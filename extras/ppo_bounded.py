@@ -129,7 +129,8 @@ class Agent(nn.Module):
         # BOUNDS: from 0.5, each part would take half of a budget that is left, which starves the last ones.
         for k, logit in enumerate(middle.logit().split(self.sizes)):
             if not self.is_discrete[k]:
-                self.actor[k].mlp[-1].bias.copy_(torch.cat([logit.abs() + logit / 2, logit.abs() - logit / 2]))
+                head = [layer for layer in self.actor[k].modules() if isinstance(layer, nn.Linear)][-1]
+                head.bias.copy_(torch.cat([logit.abs() + logit / 2, logit.abs() - logit / 2]))
 
     def get_value(self, x: Tensor, bounds: Tensor) -> Tensor:
         first = bounds[..., : self.sizes[0]]  # BOUNDS: the later ones depend on the action, which a value must not

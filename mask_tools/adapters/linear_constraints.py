@@ -53,13 +53,13 @@ class LinearConstraints(gym.Wrapper):
     action_constraints = None  # hides the env's, which a script would refuse to leave unread
 
     def __init__(self, env: gym.Env, mask_source: str = "auto", bounds_source: str = "auto") -> None:
-        super().__init__(env)
         self.constraints = attribute(env, "action_constraints")
-        self.parts = Parts(env.action_space)
-        if not (callable(self.constraints) and self.parts.boxes):
+        if not (callable(self.constraints) and Parts(env.action_space).boxes):
             raise TypeError(
                 "LinearConstraints needs an env with action_constraints() and a Box of floats in its action"
             )
+        super().__init__(env)
+        self.parts = Parts(env.action_space)
         self.first = self.parts.parts.index(self.parts.boxes[0])  # how many parts come before the amounts
         self.takes_prefix = needs_prefix(self.constraints)
         if self.takes_prefix and self.first == 0:

@@ -25,6 +25,7 @@ NOT_INHERITED = (
     "cuda",
     "env_id",
     "env_wrapper",
+    "eval_opponent",
     "student",
     "teacher",
 )

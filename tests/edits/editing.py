@@ -43,7 +43,7 @@ LAYOUTS = {
     LSTM.name: Layout("actor.body", "actor.body[0]", "actor.head", "actor.body[0]"),
     DQN.name: Layout("q_network.layers", "q_network.input_layer", "q_network.layers[-1]", "q_network.input_layer"),
     DDPG.name: BOUNDED,
-    PPO_BOUNDED.name: BOUNDED,
+    PPO_BOUNDED.name: Layout(*(path.replace("actor", "actor[0]") for path in BOUNDED)),
 }
 
 

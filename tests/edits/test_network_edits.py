@@ -61,7 +61,7 @@ TRUNKS = {
     SELFPLAY.name: ("critic[0]", "actor[0]"),
     PPO_FULL.name: ("critic[0]", "body[0]"),
     LSTM.name: ("critic.body", "actor.body"),
-    PPO_BOUNDED.name: ("critic.encoder", "actor.encoder"),
+    PPO_BOUNDED.name: ("critic.encoder", "actor[0].encoder"),
     DDPG.name: ("qf1.encoder", "actor.encoder"),
 }
 

@@ -25,7 +25,7 @@ from toy_envs import Tolerant
 from mask_tools import InputError
 
 FOR_THIS_TIME = {"resume", "eval_only", "capture_video", "cuda"}
-NAME_CODE = {"env_id", "env_wrapper"}
+NAME_CODE = {"env_id", "env_wrapper", "eval_opponent"}
 
 
 def parse(script, run_dir, *words):
@@ -41,7 +41,7 @@ def store(run_dir, /, **flags):
 def another(name, value):
     """A value that the flag takes, other than `value`."""
     special = {"masking": "naive" if value == "on" else "partial", "bounding": "clip", "cnn": "hwc"}
-    special |= {"target_kl": 0.5, "ent_coef": 0.5, "wandb_entity": "team", "init_from": "other"}
+    special |= {"target_kl": 0.5, "ent_coef": 0.5, "wandb_entity": "team", "init_from": "other", "eval_opponent": "a:b"}
     if name in special:
         return special[name]
     if isinstance(value, tuple):
@@ -55,7 +55,7 @@ def test_every_flag_comes_from_the_checkpoint_but_those_for_this_time_and_those_
     defaults = asdict(script.module.Args(run_dir=str(tmp_path)))
     stored = {name: another(name, value) for name, value in defaults.items()}
     store(tmp_path, **stored)
-    own = {name: defaults[name] for name in FOR_THIS_TIME | NAME_CODE | {"run_dir"}}
+    own = {name: defaults[name] for name in FOR_THIS_TIME | NAME_CODE | {"run_dir"} if name in defaults}
     assert parse(script, tmp_path, "--resume") == stored | own | {"resume": True}
     own |= {name: value for name, value in defaults.items() if name.startswith("eval_")}
     assert parse(script, tmp_path, "--eval-only") == stored | own | {"eval_only": True}
