@@ -24,9 +24,8 @@ def settings(args: "RunArgs") -> dict[str, Any]:
 def env_flags(flags: dict[str, Any]) -> str:
     """The flags that name code to import, as a command line gives them."""
     wrappers = ["--env-wrapper", *flags["env_wrapper"]] if flags.get("env_wrapper") else []
-    given = [name for name in ("student", "teacher", "eval_opponent") if flags.get(name)]
-    players = [word for name in given for word in (as_flag(name), flags[name])]
-    return shlex.join(["--env-id", flags["env_id"], *wrappers, *players])
+    imitation = [word for name in ("student", "teacher") if flags.get(name) for word in (as_flag(name), flags[name])]
+    return shlex.join(["--env-id", flags["env_id"], *wrappers, *imitation])
 
 
 def uses_checkpoint(args: "RunArgs", folder: Path) -> bool:

@@ -300,6 +300,8 @@ class Run(Generic[Args]):
                 self.save()
         command = shlex.join(["python", script_path(self.args), "--resume", "--run-dir", str(self.dir)])
         advice = f"stopped at step {self.saved_step}; go on with: {command} {env_flags(vars(self.args))}"
+        if self.evaluator.opponent:
+            advice += f" --eval-opponent {shlex.quote(self.evaluator.opponent.name)}"
         if not (self.dir / "checkpoint.pt").exists():
             advice = "stopped with no model saved"
         if self.signals.signum:
