@@ -23,7 +23,7 @@ from mask_tools.studies.results import Results, read_results
 ROOT = Path(__file__).parent.parent
 RESULTS = store.PUBLISHED
 FIGURES = [("paper", "return"), ("paper", "approx_kl"), ("quick", "return"), ("extras", "return")]  # study and tag
-EARLIER = "\n† Measured with [earlier defaults](contributing.md#benchmarks), and not yet repeated.\n"
+EARLIER = "\n† Measured with [earlier defaults](benchmarks.md#repeating-a-result), and not yet repeated.\n"
 # A page marks a table as <!-- paper: return -->, the table, <!-- end -->.
 MARKED = re.compile(r"(?s)(<!-- (\w+): ([^>]*) -->\n).*?(<!-- end -->)")
 
@@ -72,7 +72,7 @@ def table(folder: Path, words: list[str]) -> str:
 
 
 def learning_table(cases: list[str]) -> str:
-    rows = [["[Case](contributing.md#benchmarks)", "`python ...`", "Measure", "By seed"]]
+    rows = [["[Case](benchmarks.md#repeating-a-result)", "`python ...`", "Measure", "By seed"]]
     for case in cases:
         runs = pd.read_csv(RESULTS / "learning.csv").groupby(["task", "learner"]).get_group(tuple(case.split("/")))
         scores, first = ", ".join(f"{round(score, 3):g}" for score in runs["score"]), runs.iloc[0]

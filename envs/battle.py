@@ -1,4 +1,4 @@
-"""The whole game of microRTS against scripted bots, on the real engine. docs/battle.md is the manual.
+"""The whole game of microRTS against scripted bots, on the real engine. docs/benchmarks.md is the manual.
 
 An observation is int8 (size, size, 22), indexed [y, x] and turned so that we start at the top left, with these planes:
 

@@ -58,7 +58,7 @@ def apply_diff(diff):
 
 def run_examples(page, tmp_path, monkeypatch):
     """Runs a page's code blocks in order, in a folder of their own."""
-    if page.stem in ("microrts", "battle") and not HAS_ENGINE:
+    if page.stem == "benchmarks" and not HAS_ENGINE:
         pytest.skip("needs the microRTS engine")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -114,7 +114,7 @@ def test_the_sweep_passes_flags_that_the_script_takes_and_aims_at_a_tag_that_it_
 def test_the_messages_on_the_troubleshooting_page_exist():
     paths = [*(script.path for script in ALL), *ROOT.glob("mask_tools/**/*.py"), *ROOT.glob("envs/*.py")]
     source = "".join(path.read_text() for path in paths)
-    page = (ROOT / "docs/troubleshooting.md").read_text().partition("## No message")[0]
+    page = (ROOT / "docs/your-own-env.md").read_text().partition("## Troubleshooting")[2].partition("## No message")[0]
     quoted = [message for keys in re.findall(r"(?m)^\| (`.*?`) \|", page) for message in keys.split("`")[1::2]]
     pythons_own = ["No module named 'envs'", "not enough values to unpack"]
     assert len(quoted) > 30

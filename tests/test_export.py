@@ -96,7 +96,7 @@ def visited(env, count):
 
 
 def part_by_part(run, env, given):
-    """The loop of docs/shipping.md."""
+    """The loop of docs/runs.md."""
     action, count = np.zeros(len(env.action_space.nvec), np.int64), 0
     starts = np.cumsum([0, *env.action_space.nvec]).tolist()
     while count < len(action):
@@ -109,7 +109,7 @@ def part_by_part(run, env, given):
 
 
 def order(run, env, given):
-    """The loop of docs/shipping.md for discrete and Box parts."""
+    """The loop of docs/runs.md for discrete and Box parts."""
     action, parts = np.zeros(4), ()
     limits = {"mask": env.conditional_action_mask(parts), "low": np.zeros(3), "high": np.zeros(3)}
     for k in range(4):

@@ -123,7 +123,7 @@ def test_bad_flags_are_refused(flags, message):
 def test_the_manuals_matches_run(typed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     SELFPLAY.train("runs/cards", env_id="envs:CardsAEC-v0", env_kwargs="{}", eval_episodes=0)
-    commands = re.findall(r"python -m mask_tools.play ([^`\n]*)", (ROOT / "docs/opponents.md").read_text())
+    commands = re.findall(r"python -m mask_tools.play ([^`\n]*)", (ROOT / "docs/ppo_selfplay_mask.md").read_text())
     assert commands
     for words in commands:
         typed("quit")

@@ -108,7 +108,7 @@ def main(
         key = {"task": f"{board}, {args.total_timesteps:,} steps", "learner": args.exp_name, "seed": args.seed}
         players.append((path.parent, args, key | {"weights": store.weights_digest(path.parent)}))
     if not players:
-        raise SystemExit(f"error: no run in {folder} has finished: see docs/battle.md")
+        raise SystemExit(f"error: no run in {folder} has finished: see docs/benchmarks.md")
     bots = list(BOTS if unseen else MIX)
     for (run_dir, args, key), corner in product(players, CORNERS):
         key = key | {"task": f"{key['task']}, {corner}", "games": games, "bots": len(bots)}

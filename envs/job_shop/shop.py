@@ -5,7 +5,7 @@ which can start first are legal, and only if they leave it idle for no more than
 operation could finish. Where one job is legal, the env schedules it without asking.
 
 The reward is minus the rise of a lower bound on the makespan, so a return is the first bound less the makespan.
-`info["makespan"]` has the makespan at an episode's last step. docs/per-action.md is the manual.
+`info["makespan"]` has the makespan at an episode's last step. docs/ppo_per_action.md is the manual.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """The mining task of Huang and Ontañón's paper on invalid action masking (arXiv 2006.14171), on the real microRTS.
 
-The engine is Java and GPL-3.0, so it is an optional install; docs/microrts.md says how.
+The engine is Java and GPL-3.0, so it is an optional install; docs/benchmarks.md says how.
 """
 
 import functools

@@ -79,7 +79,7 @@ def mask_notes(finding: Finding, state: State) -> Iterator[str]:
         yield (
             f"training will be slow: the network scores all {outputs:,} actions at every step, though at most {most} "
             "were legal. List the candidates instead: give the observation a row of features for each, let action i "
-            "pick row i, and mask the padding. See docs/per-action.md"
+            "pick row i, and mask the padding. See docs/ppo_per_action.md"
         )
     if record.dead_ends:
         yield (

@@ -87,8 +87,8 @@ def also_saved(name, code):
 
 
 def recipe(heading):
-    """The edit that docs/recipes.md shows under `heading`. A line that starts with @@ separates its places."""
-    [diff] = re.findall(rf"(?s)## {heading}\n.*?```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"))
+    """The edit that docs/runs.md shows under `heading`. A line that starts with @@ separates its places."""
+    [diff] = re.findall(rf"(?s)## {heading}\n.*?```diff\n(.*?)```", (ROOT / "docs/runs.md").read_text("utf-8"))
 
     def edit(text):
         for place in diff.split("@@\n"):
