@@ -115,7 +115,7 @@ def generated(source: str, words: list[str]) -> str:
     if source == "learning":
         return learning_table(words)
     if source == "outside":
-        return outside.beside_the_peers(words[0])
+        return outside.published_table(*words)
     if source == "causes":
         return causes_table(words)
     if (RESULTS / f"{source}.csv").exists():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mask_tools.files import replacing
+from mask_tools.studies.markup import markdown_rows
 
 Row = dict[str, Any]
 NAMES = ("task", "learner", "seed")  # a file has one line for each value of these
@@ -32,6 +33,11 @@ def write_all(path: Path, rows: list[Row]) -> None:
         writer = csv.DictWriter(file, dict.fromkeys(column for row in rows for column in row), lineterminator="\n")
         writer.writeheader()
         writer.writerows(sorted(rows, key=name_of))
+
+
+def markdown(rows: list[Row]) -> str:
+    """A table whose headings are the keys."""
+    return markdown_rows([list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]) if rows else ""
 
 
 def run_once(path: Path, key: Row, measure: Callable[[], Row]) -> Row:

@@ -7,6 +7,7 @@ numbers to a flat network. A factory that takes `num_envs` gives a batched env.
 import contextlib
 import importlib
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -87,6 +88,18 @@ def unbounded_knapsack() -> gym.Env:
     return AsDict(env, read, weights=box((200,), np.int32), values=box((200,), np.int32), load=box((1,), np.int32))
 
 
+def bin_packing() -> gym.Env:
+    def read(obs: Obs, _: Any) -> Obs:
+        return {
+            "action_mask": obs["action_mask"] > 0,
+            "state": obs["state"].astype(int),
+        }  # its mask holds counts of bins
+
+    env: Any = gym.make("or_gymnasium:BinPacking-v0", disable_env_checker=True)
+    env.unwrapped.mask = True  # it ignores the keyword
+    return AsDict(env, read, state=box((10,), np.int64))
+
+
 def ft06() -> gym.Env:
     def read(operations: np.ndarray, _: Any) -> Obs:
         return {"action_mask": np.array(env.valid_action_mask()), "operations": operations}
@@ -118,6 +131,51 @@ def graph_colouring(num_envs: int, seed: int) -> Any:
 
 def plain_tsp(num_envs: int, seed: int) -> Any:
     return from_envpool("TSP-v1", num_envs, seed)
+
+
+class Board(gym.vector.VectorWrapper):
+    """Shows an envpool game's `entry` as "board", and its step count as one number, which would else be one-hot.
+
+    A table of actions, such as Minesweeper's rows and columns, becomes one Discrete action.
+    """
+
+    def __init__(self, pool: Any, entry: str) -> None:
+        super().__init__(pool)
+        self.entry = entry
+        self.table = pool.single_observation_space["action_mask"].shape
+        num_actions = math.prod(self.table)
+        self.single_action_space = gym.spaces.Discrete(num_actions)
+        self.single_observation_space = gym.spaces.Dict(
+            action_mask=gym.spaces.MultiBinary(num_actions),
+            board=pool.single_observation_space[entry],
+            step_count=box((1,), np.int32),
+        )
+
+    def read(self, obs: Obs) -> Obs:
+        mask = obs["action_mask"].reshape(len(obs["action_mask"]), -1)
+        return {"action_mask": mask, "board": obs[self.entry], "step_count": obs["step_count"][:, None]}
+
+    def reset(self, *env_ids: Any, **kwargs: Any) -> tuple[Obs, dict[str, Any]]:
+        obs, info = self.env.reset(*env_ids, **kwargs)
+        return self.read(obs), info
+
+    def step(self, actions: np.ndarray) -> Any:
+        if len(self.table) > 1:
+            actions = np.stack(np.unravel_index(actions, self.table), -1)
+        obs, *rest = self.env.step(actions.astype(np.int32))
+        return self.read(obs), *rest
+
+
+def snake(num_envs: int, seed: int) -> Any:
+    return Board(from_envpool("Snake-v1", num_envs, seed), "grid")
+
+
+def minesweeper(num_envs: int, seed: int) -> Any:
+    return Board(from_envpool("Minesweeper-v0", num_envs, seed), "board")
+
+
+def sliding_tiles(num_envs: int, seed: int) -> Any:
+    return Board(from_envpool("SlidingTilePuzzle-v0", num_envs, seed), "puzzle")
 
 
 class Offsets(gym.vector.VectorObservationWrapper):

@@ -1,10 +1,10 @@
-"""Our defaults against MaskablePPO on eight tasks that we did not write, with the same CPU time for every run.
+"""Our defaults against MaskablePPO on twelve tasks that we did not write, with the same CPU time for every run.
 
     python -m benchmark.outside
-    python -m benchmark.outside --learners ours --tasks taxi 2048 --seeds 11 12 13
+    python -m benchmark.outside --learners ours --tasks taxi 2048 --seeds 101 102 103
 
-It ends with a table that compares our new runs with our published ones. It needs benchmark/requirements-outside.txt,
-and a system that can fork.
+It ends with the tables of these runs, in which published runs stand in for any learner that was left out.
+It needs benchmark/requirements-outside.txt, and a system that can fork.
 """
 
 import json
@@ -17,18 +17,20 @@ from benchmark import store
 from benchmark.outside import ours, report
 from benchmark.outside.tasks import TASKS, random_play, score
 
-Learner = Literal["ours", "peer", "peer-with-our-settings"]
+Learner = Literal["ours", "peer", "peer-tuned"]
 
 
 def measure(name: str, learner: Learner, seed: int, seconds: float, settings: str) -> store.Row:
-    task, changes = TASKS[name], json.loads(settings)
+    task = TASKS[name]
     clock = ours.Clock(seconds, partial(score, task))
     if learner == "ours":
-        steps = ours.train(task, seed, changes, clock)
+        steps = ours.train(task, seed, json.loads(settings), clock)
     else:
         from benchmark.peers import maskable_ppo  # only now, so that our side runs without sb3-contrib
 
-        steps = maskable_ppo.train(task, seed, None if learner == "peer" else ours.ppo_mask.Args(**changes), clock)
+        steps = maskable_ppo.train(task, seed, learner == "peer-tuned", clock)
+    if clock.used < seconds:
+        raise RuntimeError(f"{learner} stopped on {name} after {clock.used:.1f} of its {seconds} seconds")
     curve = " ".join(f"{used:.1f}:{value:.6g}" for used, value in clock.curve)
     return {"score": f"{clock.curve[-1][1]:.6g}", "steps": steps, "curve": curve}
 
@@ -40,8 +42,8 @@ def yardstick(name: str, kind: str) -> store.Row:
 
 def main(
     tasks: tuple[str, ...] = tuple(TASKS),
-    learners: tuple[Learner, ...] = ("ours", "peer", "peer-with-our-settings"),
-    seeds: tuple[int, ...] = (1, 2, 3, 4, 5),
+    learners: tuple[Learner, ...] = ("ours", "peer", "peer-tuned"),
+    seeds: tuple[int, ...] = (11, 12, 13),
     seconds: float = 60.0,
     settings: str = "{}",
     results: Path = store.NEW / "outside.csv",
@@ -49,7 +51,7 @@ def main(
     """
     Args:
         seconds: CPU time of each run.
-        settings: flags of ppo_mask.py to change, as JSON.
+        settings: flags of ppo_mask.py to change, as JSON. The peers ignore them.
         results: the file of the runs. Those in it are skipped, so give a new one after a change to the script.
     """
     if unknown := set(tasks) - set(TASKS):
@@ -65,4 +67,6 @@ def main(
         store.run_once(results, key, partial(measure, name, learner, seed, seconds, settings))
     for name, kind in product(tasks, ("random", "reference")):
         store.run_once(results, {"task": name, "learner": kind, "seed": ""}, partial(yardstick, name, kind))
-    print(report.beside_the_published(results))
+    runs = report.read_runs(store.merged(store.read(report.PUBLISHED), store.read(results)))
+    for measure_name, title in report.MEASURES.items():
+        print(f"{title}:\n\n{report.table(runs, measure_name, tasks)}")

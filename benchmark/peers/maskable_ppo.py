@@ -1,19 +1,29 @@
-"""Trains sb3-contrib's MaskablePPO on a task of benchmark.outside, on the clock."""
+"""Trains sb3-contrib's MaskablePPO on a task of benchmark.outside, on the clock: with its defaults, or tuned.
 
-from collections.abc import Callable
+The tuned settings are fixed, and do not follow our defaults. They are the best that we found, on the six tuned tasks,
+for a PPO that standardises advantages and clips scaled rewards, as MaskablePPO does: the constants below, VecNormalize,
+and a learning rate and an entropy bonus that fall linearly to zero.
+"""
+
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-import ppo_mask
 from benchmark.outside.envs import Obs, box
 from benchmark.outside.ours import Clock
 from benchmark.outside.tasks import Policy, Task, play, random_legal, start
 from benchmark.peers.sb3_vec_env import AsVecEnv
+
+TUNED: dict[str, Any] = {"n_steps": 64, "batch_size": 256, "n_epochs": 4, "gae_lambda": 0.9, "vf_coef": 0.25}
+NUM_ENVS = 16
+LEARNING_RATE = 2e-3
+MASK_ENT_COEF = 0.2  # weight of the entropy, as a share of its maximum under the mask
+BIAS_STD = 0.5  # of the first layers' initial biases
 
 
 def input_space(space: Any) -> gym.Space:
@@ -83,18 +93,16 @@ class PoolForPeer(AsVecEnv):
 
 
 class StopOnTime(BaseCallback):
-    """Like our script, it finishes the rollout and the update that the time runs out in."""
+    """Like our script, it finishes the rollout and the update that the time runs out in. It anneals the entropy too."""
 
-    def __init__(self, clock: Clock, policy: Policy, ent_coef: Callable[[float], float] | None) -> None:
+    def __init__(self, clock: Clock, policy: Policy, ent_coef: float) -> None:
         super().__init__()
-        self.ent_coef = ent_coef  # by the share of the time that is left
-        self.policy = policy
         self.clock = clock
+        self.policy = policy
+        self.ent_coef = ent_coef
 
     def _on_rollout_start(self) -> None:
-        left = 1 - self.clock.read()
-        if self.ent_coef:
-            self.model.ent_coef = self.ent_coef(left)  # type: ignore[attr-defined]
+        self.model.ent_coef = self.ent_coef * (1 - self.clock.read())  # type: ignore[attr-defined]
         self.clock.judge_if_due(lambda: self.policy)
         self.steps = self.model.num_timesteps
 
@@ -102,8 +110,8 @@ class StopOnTime(BaseCallback):
         return self.clock.used < self.clock.seconds
 
 
-def plain_ent_coef(task: Task, args: ppo_mask.Args) -> Callable[[float], float]:
-    """MaskablePPO has one weight for all masks. It gets the mean of ours over the states of random play, annealed."""
+def tuned_ent_coef(task: Task) -> float:
+    """MaskablePPO has one weight for all masks, so it gets the mean over the states of random play."""
     rng = np.random.default_rng(0)
     num_legal = []
 
@@ -112,49 +120,41 @@ def plain_ent_coef(task: Task, args: ppo_mask.Args) -> Callable[[float], float]:
         return random_legal(rng, obs)
 
     play(task, at_random, 10)
-    first = args.mask_ent_coef * float(np.mean(1 / np.log(num_legal).clip(min=1)))
-    return lambda left: first * (left if args.anneal_lr else 1) if args.ent_coef is None else args.ent_coef
+    return MASK_ENT_COEF * float(np.mean(1 / np.log(num_legal).clip(min=1)))
 
 
-def translate(args: ppo_mask.Args, clock: Clock) -> dict[str, Any]:
-    """Our settings under MaskablePPO's names."""
-    return {
-        # The clock was last read before the rollout, which is when our script sets its learning rate.
-        "learning_rate": lambda _: args.learning_rate * (1 - args.anneal_lr * clock.used / clock.seconds),
-        "n_steps": args.num_steps,
-        "batch_size": args.num_envs * args.num_steps // args.num_minibatches,
-        "n_epochs": args.update_epochs,
-        "gamma": args.gamma,
-        "gae_lambda": args.gae_lambda,
-        "normalize_advantage": args.norm_adv,
-        "clip_range": args.clip_coef,
-        "vf_coef": args.vf_coef / 2,  # our value loss has a factor of one half
-        "max_grad_norm": args.max_grad_norm,
-        "target_kl": args.target_kl,
-        "policy_kwargs": {"net_arch": list(args.hidden_sizes)},
-    }
+def tuned_model(envs: VecEnv, seed: int, clock: Clock) -> MaskablePPO:
+    def learning_rate(_: float) -> float:
+        return LEARNING_RATE * (1 - clock.used / clock.seconds)  # as read before the rollout, like our script's
+
+    is_box = isinstance(envs.observation_space, gym.spaces.Box)
+    model = MaskablePPO(
+        "MlpPolicy", VecNormalize(envs, norm_obs=is_box), learning_rate, seed=seed, device="cpu", **TUNED
+    )
+    if is_box:
+        for net in model.policy.mlp_extractor.policy_net, model.policy.mlp_extractor.value_net:
+            torch.nn.init.normal_(net.get_parameter("0.bias"), std=BIAS_STD)
+    return model
 
 
-def train(task: Task, seed: int, args: ppo_mask.Args | None, clock: Clock) -> int:
-    """With our `args` and VecNormalize, or else with its own defaults, on one env. Returns the steps taken."""
-    num_envs = args.num_envs if args else 1
+def train(task: Task, seed: int, tuned: bool, clock: Clock) -> int:
+    """Returns the steps taken."""
+    num_envs = NUM_ENVS if tuned else 1
     envs: VecEnv
     if task.batched:
         envs = PoolForPeer(task.make(num_envs, 1000 * seed))
     else:
         envs = DummyVecEnv([lambda: OneForPeer(task.make())] * num_envs)
     space = start(task, 1)[0].single_observation_space
-    if args:
-        envs = VecNormalize(envs, norm_obs=isinstance(envs.observation_space, gym.spaces.Box), gamma=args.gamma)
-    model = MaskablePPO("MlpPolicy", envs, seed=seed, device="cpu", **translate(args, clock) if args else {})
+    model = tuned_model(envs, seed, clock) if tuned else MaskablePPO("MlpPolicy", envs, seed=seed, device="cpu")
 
     def policy(obs: Obs) -> np.ndarray:
         x: Any = inputs(obs, space)
-        if isinstance(envs, VecNormalize):
-            x = envs.normalize_obs(x)
+        if isinstance(model.env, VecNormalize):
+            x = model.env.normalize_obs(x)
         return model.predict(x, action_masks=obs["action_mask"], deterministic=True)[0]
 
-    stop = StopOnTime(clock, policy, plain_ent_coef(task, args) if args else None)
+    stop = StopOnTime(clock, policy, tuned_ent_coef(task) if tuned else 0.0)
     model.learn(10**12, callback=stop)
     envs.close()
     return stop.steps
