@@ -6,7 +6,9 @@
 --publish first takes those files of runs/benchmark into benchmark/results.
 """
 
+import json
 import re
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import pandas as pd
@@ -71,17 +73,30 @@ def table(folder: Path, words: list[str]) -> str:
     return overall(results, words[0]) if words[-1] == "overall" else side_by_side(results, words)
 
 
+def by_name(figures: pd.Series) -> pd.DataFrame:
+    """From a JSON object for each seed."""
+    return pd.DataFrame(map(json.loads, figures))
+
+
+def short(value: float) -> str:
+    return f"{round(value, 3):,g}"
+
+
 def learning_table(cases: list[str]) -> str:
-    rows = [["[Case](benchmarks.md#repeating-a-result)", "`python ...`", "Measure", "By seed"]]
+    """Each further measure or baseline of a case takes a row of its own."""
+    published = pd.read_csv(RESULTS / "learning.csv").groupby(["task", "learner"])
+    rows = [["Task", "`python ...`", "Measure", "Score by seed", "Baseline", "Its score"]]
     for case in cases:
-        runs = pd.read_csv(RESULTS / "learning.csv").groupby(["task", "learner"]).get_group(tuple(case.split("/")))
-        scores, first = ", ".join(f"{round(score, 3):g}" for score in runs["score"]), runs.iloc[0]
-        yardsticks = [f"{round(value, 3):g}" for value in runs["yardstick"].dropna()]
-        if yardsticks:  # once, if all seeds share it
-            scores += f" ({', '.join(yardsticks[:1] if len(set(yardsticks)) == 1 else yardsticks)})"
-        mark = " †" if pd.isna(first["weights"]) else ""  # the judge records the weights of each run that it scores
-        rows.append([case + mark, f"`{first['command']}`", first["measure"], scores])
-    return markdown(rows) + EARLIER * any(row[0].endswith("†") for row in rows)
+        runs = published.get_group(tuple(case.split("/")))
+        mark = " †" if runs["weights"].isna().any() else ""  # the judge records the weights of each run that it scores
+        names = [(case + mark, f"`{runs['command'].iloc[0]}`")]
+        scores = [(name, " / ".join(map(short, values))) for name, values in by_name(runs["scores"]).items()]
+        baselines = [(name, short(values.mean())) for name, values in by_name(runs["baselines"]).items()]
+        rows += [list(chain(*pairs)) for pairs in zip_longest(names, scores, baselines, fillvalue=("", ""))]
+    note = EARLIER if any(row[0].endswith("†") for row in rows) else ""
+    if not any(row[-1] for row in rows[1:]):
+        rows = [row[:-2] for row in rows]
+    return markdown(rows) + note
 
 
 def stored_table(path: Path, columns: list[str]) -> str:

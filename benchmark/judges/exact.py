@@ -72,6 +72,18 @@ def masked_random_return(env: gym.Env, seed: int) -> float:
     return total
 
 
+def farthest_insertion(cities: np.ndarray) -> float:
+    """A tour's length. It takes the city that is farthest from the tour so far, and puts it where that adds least."""
+    distances = np.linalg.norm(cities[:, None] - cities, axis=-1)
+    tour = [distances.max(1).argmax()]
+    while len(tour) < len(cities):
+        city = distances[tour].min(0).argmax()
+        following = np.roll(tour, -1)
+        detours = distances[tour, city] + distances[city, following] - distances[tour, following]
+        tour.insert(detours.argmin() + 1, city)
+    return float(distances[tour, np.roll(tour, -1)].sum())
+
+
 def tictactoe_observation(mine: frozenset[int], theirs: frozenset[int]) -> dict[str, np.ndarray]:
     """What classic/tictactoe-v3 shows the player to move, given the squares that each side holds."""
     planes = np.array([(square in mine, square in theirs) for square in range(9)], dtype=np.int8)  # (9, 2)

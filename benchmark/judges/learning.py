@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Callable
 from functools import partial, reduce
 from pathlib import Path
+from statistics import fmean as mean
 from typing import Any
 
 import gymnasium as gym
@@ -20,11 +21,18 @@ from benchmark import store
 from benchmark.judges import battle, exact, minimal_policies
 from benchmark.outside import envs, ours, tasks
 from benchmark.tasks import linear
+from envs.battle import MIX
+from envs.microrts.game import CORNERS
 from mask_tools import OpenSpiel
 from mask_tools.play import match
 from mask_tools.stepping.making import make_env, wrap
 
-Scores = tuple[float, float | None]  # the score, and what to compare it with
+Figures = dict[str, float]
+Scores = tuple[Figures, Figures]  # the run's measures, and the baselines that its first measure is compared with
+
+TOURS = 1000  # instances of the TSP, the same for every policy and rule
+CONNECT_FOUR_BOTS = {"win-or-block": "envs.bots:win_or_block", "a search of depth 4": "envs.bots:depth_4"}
+CARDS_BOTS = {"a scripted player": "envs.bots:shed_lowest", "random play": "random"}
 
 
 class Trained:
@@ -48,40 +56,42 @@ class Trained:
 
 
 def evaluation(run: Trained) -> Scores:
-    return float(run.row["eval_return"]), None
+    return {"evaluation return": float(run.row["eval_return"])}, {}
 
 
 def sampled_and_greedy(run: Trained) -> Scores:
-    return float(run.row["eval_sampled_return"]), float(run.row["eval_greedy_return"])
+    return {f"{kind} return": float(run.row[f"eval_{kind}_return"]) for kind in ("sampled", "greedy")}, {}
 
 
 def taxi(run: Trained) -> Scores:
-    return exact.taxi_return(run.greedy(run.make_env())), None
+    return {"exact return": exact.taxi_return(run.greedy(run.make_env()))}, {"optimum": 7.93}
 
 
 def maze(run: Trained) -> Scores:
     env = run.make_env()
-    return exact.maze_return(run.greedy(env), env), env.unwrapped.optimal_return()
+    return {"exact return": exact.maze_return(run.greedy(env), env)}, {"optimum": env.unwrapped.optimal_return()}
 
 
 def harvest(run: Trained) -> Scores:
-    return float(run.row["eval_return"]), exact.harvest_scripted_return(run.make_env())
+    return evaluation(run)[0], {"scripted player": exact.harvest_scripted_return(run.make_env())}
 
 
 def knapsack(run: Trained) -> Scores:
     """Every env draws its own items, so random play is averaged over new envs."""
     returns = [exact.masked_random_return(gym.make(run.args.env_id), seed) for seed in range(1000)]
-    return float(run.row["eval_return"]), float(np.mean(returns))
+    return evaluation(run)[0], {"masked random play": mean(returns)}
 
 
 def savings(run: Trained) -> Scores:
     env, gamma = run.make_env(), run.args.gamma
-    return exact.consumption_error(run.greedy(env), env, gamma), exact.least_consumption_error(env, gamma)
+    error = exact.consumption_error(run.greedy(env), env, gamma)
+    return {"consumption error": error}, {"best constant share": exact.least_consumption_error(env, gamma)}
 
 
 def restock(run: Trained) -> Scores:
     env = run.make_env()
-    return np.mean(exact.returns_by_part(run.greedy(env), env)).item(), exact.restock_rule_return(env)
+    earned = mean(exact.returns_by_part(run.greedy(env), env))
+    return {"greedy return": earned}, {"order-up-to rule": exact.restock_rule_return(env)}
 
 
 def blend(run: Trained) -> Scores:
@@ -97,71 +107,79 @@ def blend(run: Trained) -> Scores:
         feasible.append(judged.violation(action) < 1e-3)
         optimum += judged.optimal_return()
         earned += judged.step(action)[1]
-    return earned / optimum, float(np.mean(feasible))
+    return {"share of the optimum": earned / optimum, "share of actions that are feasible": mean(feasible)}, {}
 
 
 def tictactoe(run: Trained) -> Scores:
-    return sum(exact.tictactoe_losses(run.greedy(make_env("classic/tictactoe-v3", {})))), None
+    return {"lines of play lost": sum(exact.tictactoe_losses(run.greedy(make_env("classic/tictactoe-v3", {}))))}, {}
 
 
 def poker(name: str, run: Trained) -> Scores:
     env = OpenSpiel(game=name)
-    return exact.exploitability(env, run.script.load(run.folder, env).probs), None
+    return {"exploitability": exact.exploitability(env, run.script.load(run.folder, env).probs)}, {}
 
 
-def wins(env_id: str, opponents: tuple[str, str], run: Trained) -> Scores:
-    """The share of 1,000 games won, over all seats, against each of the two."""
+def wins(env_id: str, opponents: dict[str, str], run: Trained) -> Scores:
+    """The share of 1,000 games won, over all seats, against each opponent."""
     env = make_env(env_id, json.loads(run.args.env_kwargs))
-    first, second = (match(env, [run.script.load(run.folder, env), name], games=1000) for name in opponents)
-    return first.rate("win"), second.rate("win")
+    policy = run.script.load(run.folder, env)
+    rates = {name: match(env, [policy, player], games=1000).rate("win") for name, player in opponents.items()}
+    return {f"win rate against {name}": rate for name, rate in rates.items()}, {}
 
 
 def win_rate(run: Trained) -> Scores:
-    return float(run.row["eval_win_rate"]), None
+    return {"win rate against random play": float(run.row["eval_win_rate"])}, {}
 
 
 def wins_against_bots(run: Trained) -> Scores:
-    """The mean and the least, over the bots of its training, of the share of sampled games won."""
-    bots = set(json.loads(run.args.env_kwargs)["bots"])
-    shares = [battle.against(run.script.load(run.folder), run.args, bot)[0] for bot in bots]
-    return float(np.mean(shares)), min(shares)
+    """Sampled games against each bot of MIX from each corner, whichever of those it was trained on."""
+    policy = run.script.load(run.folder)
+    rates = [battle.against(policy, run.args, bot, 50, corner=corner)[0] for bot in MIX for corner in CORNERS]
+    return {"mean win rate, four bots from both corners": mean(rates), "worst of those eight": min(rates)}, {}
+
+
+def tour_baselines() -> Figures:
+    task = tasks.TASKS["tsp"]
+    instances = tasks.start(task, TOURS)[1]["coordinates"]
+    return {
+        "farthest insertion": mean(map(exact.farthest_insertion, instances)),
+        "nearest neighbour": -tasks.play(task, tasks.nearest_city, TOURS),
+    }
 
 
 def tour(run: Trained) -> Scores:
-    """Mean lengths, on the same 1,000 instances."""
     task = tasks.TASKS["tsp"]._replace(make=envs.tsp)
-    policy = ours.load_batched(run.script, run.folder)
-    nearest = tasks.play(tasks.TASKS["tsp"], tasks.nearest_city, 1000)
-    return -tasks.play(task, policy, 1000), -nearest
+    return {"tour length": -tasks.play(task, ours.load_batched(run.script, run.folder), TOURS)}, tour_baselines()
 
 
-CONNECT_FOUR = partial(wins, "classic/connect_four-v3", ("envs.bots:win_or_block", "envs.bots:depth_4"))
-CARDS = partial(wins, "envs:CardsAEC-v0", ("envs.bots:shed_lowest", "random"))
 # By the part of a task's name before any "+". Other tasks are scored by their evaluation return.
-MEASURES: dict[str, tuple[str, Callable[[Trained], Scores]]] = {
-    "taxi": ("exact Taxi return", taxi),
-    "maze": ("exact maze return (optimum)", maze),
-    "harvest": ("evaluation return (scripted)", harvest),
-    "knapsack": ("evaluation return (masked random)", knapsack),
-    "mining": ("sampled return (greedy)", sampled_and_greedy),
-    "savings": ("consumption error (best constant share)", savings),
-    "restock": ("greedy return (order-up-to rule)", restock),
-    "blend": ("share of the optimum (feasible actions)", blend),
-    "tictactoe": ("lines lost", tictactoe),
-    "kuhn": ("exploitability", partial(poker, "kuhn_poker")),
-    "leduc": ("exploitability", partial(poker, "leduc_poker")),
-    "connect-four": ("win rate against win-or-block (depth 4)", CONNECT_FOUR),
-    "connect-four-vs-random": ("win rate against random", win_rate),
-    "battle": ("win rate against its bots (the worst)", wins_against_bots),
-    "cards": ("win rate against a script (random)", CARDS),
-    "tsp": ("tour length (nearest neighbour)", tour),
+MEASURES: dict[str, Callable[[Trained], Scores]] = {
+    "taxi": taxi,
+    "maze": maze,
+    "harvest": harvest,
+    "knapsack": knapsack,
+    "mining": sampled_and_greedy,
+    "savings": savings,
+    "restock": restock,
+    "blend": blend,
+    "tictactoe": tictactoe,
+    "kuhn": partial(poker, "kuhn_poker"),
+    "leduc": partial(poker, "leduc_poker"),
+    "connect-four": partial(wins, "classic/connect_four-v3", CONNECT_FOUR_BOTS),
+    "connect-four-vs-random": win_rate,
+    "battle": wins_against_bots,
+    "cards": partial(wins, "envs:CardsAEC-v0", CARDS_BOTS),
+    "tsp": tour,
 }
 
 
+def as_json(figures: Figures) -> str:
+    return json.dumps({name: float(f"{value:.5g}") for name, value in figures.items()})
+
+
 def judge(folder: Path, row: store.Row) -> store.Row:
-    name, measure = MEASURES.get(row["task"].partition("+")[0], ("evaluation return", evaluation))
-    score, yardstick = measure(Trained(folder, row))
-    return {"score": f"{score:.5g}", "yardstick": "" if yardstick is None else f"{yardstick:.4g}", "measure": name}
+    scores, baselines = MEASURES.get(row["task"].partition("+")[0], evaluation)(Trained(folder, row))
+    return {"scores": as_json(scores), "baselines": as_json(baselines)}
 
 
 def main(study: Path = Path("runs/learning"), results: Path = store.NEW / "learning.csv") -> None:

@@ -8,6 +8,7 @@ import pytest
 from benchmark.judges.exact import (
     consumption_error,
     exploitability,
+    farthest_insertion,
     least_consumption_error,
     taxi_return,
     tictactoe_losses,
@@ -42,6 +43,18 @@ def test_the_optimal_taxi_policy_returns_7_93():
 def test_a_taxi_that_never_delivers_pays_for_200_steps():
     assert taxi_return(first_legal) == -200
     assert taxi_return(lambda obs, mask: 5) == -2000  # dropping off nobody costs 10
+
+
+def test_farthest_insertion_goes_round_a_rectangle_and_then_takes_the_cheapest_detour():
+    # The corners come first, for 14. The inner city replaces the bottom side of 4 with two legs of sqrt(5).
+    cities = np.array([[2, 1], [0, 0], [4, 3], [4, 0], [0, 3]])
+    assert farthest_insertion(cities) == pytest.approx(10 + 2 * 5**0.5)
+
+
+def test_farthest_insertion_is_as_far_above_the_optimum_as_published():
+    """On 20 uniform cities the optimum is about 3.83, and Kwon et al. (2020) put this rule 2.4% above it."""
+    lengths = [farthest_insertion(cities) for cities in np.random.default_rng(0).random((300, 20, 2))]
+    assert np.mean(lengths) == pytest.approx(3.83 * 1.024, abs=0.04)
 
 
 def has_row(squares):

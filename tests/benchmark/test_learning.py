@@ -1,13 +1,15 @@
 """The learning study's commands are valid, and its judge scores a study's run folders."""
 
 import importlib
+import json
 import shlex
+from unittest import mock
 
 import pytest
 import tyro
 from scripts import ROOT
 
-from benchmark import store
+from benchmark import report, store
 from benchmark.judges import learning
 from mask_tools import study
 from mask_tools.studies.grid import read_study
@@ -34,6 +36,26 @@ def test_an_untrained_taxi_is_judged_once_to_pay_for_all_200_steps(tmp_path, cap
     for _ in range(2):
         learning.main(tmp_path, tmp_path / "scores.csv")
     [row] = store.read(tmp_path / "scores.csv")
-    assert (store.name_of(row), row["measure"]) == (["taxi+x", "ppo", "5"], "exact Taxi return")
-    assert -200 <= float(row["score"]) < -190
-    assert capsys.readouterr().out.count("exact Taxi return") == 1
+    assert store.name_of(row) == ["taxi+x", "ppo", "5"]
+    assert -200 <= json.loads(row["scores"])["exact return"] < -190
+    assert capsys.readouterr().out.count("exact return") == 1
+
+
+def test_a_battle_is_judged_against_all_four_bots_from_both_corners(monkeypatch):
+    def against(policy, args, bot, games, corner):
+        return {("Coac", "bottom-right"): 0.2, ("WorkerRush", "top-left"): 0.6}.get((bot, corner), 1.0), games
+
+    monkeypatch.setattr(learning.battle, "against", against)
+    scores, _ = learning.wins_against_bots(mock.Mock())
+    assert list(scores.values()) == pytest.approx([6.8 / 8, 0.2])
+
+
+def test_each_measure_and_baseline_has_cells_of_its_own(tmp_path, monkeypatch):
+    run = {"task": "t", "learner": "l", "command": "a.py", "weights": "w", "baselines": '{"rule": 1500}'}
+    rows = [run | {"seed": seed, "scores": json.dumps({"mean": seed, "worst": seed / 4})} for seed in (1, 2)]
+    store.write_all(tmp_path / "learning.csv", rows)
+    monkeypatch.setattr(report, "RESULTS", tmp_path)
+    assert report.learning_table(["t/l"]).splitlines()[2:] == [
+        "| t/l | `a.py` | mean | 1 / 2 | rule | 1,500 |",
+        "|  |  | worst | 0.25 / 0.5 |  |  |",
+    ]
