@@ -6,17 +6,12 @@
 The job shop needs benchmark/requirements-outside.txt and tests/requirements-no-deps.txt.
 """
 
-import contextlib
 import importlib
-import io
-import math
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
-from unittest import mock
 
 import numpy as np
 import tyro
@@ -24,10 +19,9 @@ import tyro
 import ppo_mask
 from benchmark import store
 from benchmark.judges.job_shop import learned, mean_gap, solve
-from benchmark.outside.ours import load_batched
+from benchmark.training import Clock, load_batched, quiet_folder, train_on_the_clock
 from envs.job_shop import Instance, JobShop
 from extras import imitate_mask, ppo_per_action
-from mask_tools import Run
 
 CLONING_SHARE = 0.25  # of the time on the job shop
 
@@ -67,20 +61,6 @@ class SolvedShop(JobShop):
         return np.where(self.legal, starts, np.inf).argmin(1)
 
 
-def train_until(deadline: float, script: Any, args: Any) -> None:
-    """Moves the last step to where the CPU time will be up, so that the script anneals and stops by the clock."""
-    began = time.process_time()
-
-    class RunOnTheClock(Run):
-        def should_train(self) -> bool:
-            share = (time.process_time() - began) / (deadline - began)
-            self.args.total_timesteps = max(1, math.ceil(self.envs.global_step / share))
-            return share < 1 and super().should_train()
-
-    with mock.patch.object(script, "Run", RunOnTheClock):
-        script.train(args)
-
-
 def mean_makespan(policy: Callable[[JobShop, Any], np.ndarray]) -> str:
     """Of the same 1,000 random instances of 10 x 10."""
     shop = JobShop(1000)
@@ -98,16 +78,20 @@ def greedy_makespan(run_dir: Path) -> str:
 
 
 def job_shop(seed: int, folder: Path, clones: bool, seconds: float) -> store.Row:
-    """All that a run does is on the clock, the solver included. Imports and judging are not."""
+    """The solver is on the clock too. Imports, judging and the start of the last run are not."""
     importlib.import_module("ortools.sat.python.cp_model")
     flags: dict[str, Any] = {"seed": seed, "gamma": 1.0, "eval_episodes": 0}
     began = time.process_time()
+
+    def until(share: float) -> Clock:
+        return Clock(began + share * seconds - time.process_time())
+
     if clones:
         args = imitate_mask.Args(student="extras.ppo_per_action", teacher="method:teacher", dagger=False, **flags)
         shop = {"env_id": "benchmark.imitation:SolvedShop", "env_kwargs": '{"size": 6}', "run_dir": f"{folder}/clone"}
-        train_until(began + CLONING_SHARE * seconds, imitate_mask, args.with_student(**shop))
+        train_on_the_clock(imitate_mask, args.with_student(**shop), until(CLONING_SHARE))
         flags["init_from"] = f"{folder}/clone"
-    train_until(began + seconds, ppo_per_action, ppo_per_action.Args(run_dir=f"{folder}/ppo", **flags))
+    train_on_the_clock(ppo_per_action, ppo_per_action.Args(run_dir=f"{folder}/ppo", **flags), until(1))
     figures = {"CPU_seconds": f"{time.process_time() - began:.0f}", "makespan": greedy_makespan(folder / "ppo")}
     figures["gap"] = mean_gap("ta01-10 (15 x 15)", partial(learned, folder / "ppo", 1))["gap"]
     return figures | ({"before_PPO": greedy_makespan(folder / "clone")} if clones else {})
@@ -122,7 +106,7 @@ def most_work_remaining() -> store.Row:
 
 
 def quietly(measure: Callable[..., store.Row], seed: int, clones: bool) -> store.Row:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with quiet_folder() as folder:
         return measure(seed, Path(folder), clones)
 
 

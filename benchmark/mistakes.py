@@ -5,9 +5,7 @@ python -m benchmark.mistakes
 
 import contextlib
 import importlib.util
-import io
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import gymnasium as gym
 import tyro
 
 from benchmark import store
+from benchmark.training import quiet_folder
 
 ROOT = Path(__file__).parent.parent
 STEPS = {"PPO": 150_000, "DQN": 75_000}
@@ -67,7 +66,7 @@ def edited(algorithm: str, mistake: str) -> Any:
 
 def measure(algorithm: str, mistake: str, seed: int, **flags: Any) -> store.Row:
     Counted.illegal = 0
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+    with quiet_folder() as folder, contextlib.chdir(folder):
         script = edited(algorithm, mistake)
         try:
             result = script.train(script.Args(env_id="CountedTaxi-v0", seed=seed, cuda=False, **flags))

@@ -7,13 +7,8 @@ It fails if an illegal action is sent without a word, if an env reports one and 
 train. To save time, the doctor's random play has 200 steps in place of 2,000, and the training stands in for its trial.
 """
 
-import contextlib
-import gc
-import importlib
-import io
 import json
 import sys
-import tempfile
 import warnings
 from collections import Counter
 from functools import partial
@@ -24,6 +19,7 @@ import tyro
 
 from benchmark import store
 from benchmark.safety.faulty_envs import FAULTS, Faulty, draw_case
+from benchmark.training import import_script, quiet_folder
 from mask_tools import doctor
 from mask_tools.checks import experiment, random_play
 from mask_tools.checks.plan import Doubt, Plan, Refusal, Report
@@ -44,9 +40,9 @@ OUTCOMES = {
 
 def illegal_in_training(plan: Plan) -> int | None:
     """By the env's own count. None if the run was stopped."""
-    script = importlib.import_module(plan.script.removesuffix(".py").replace("/", "."))
+    script = import_script(plan.script)
     Faulty.illegal = 0
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with quiet_folder() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             script.train(tyro.cli(script.Args, args=[*plan.words()[1:], *BRIEFLY.split(), "--run-dir", folder]))
@@ -81,7 +77,6 @@ def is_wrong(number: int, result: str) -> bool:
 
 
 def main(first: int = 0, count: int = 500, results: Path = RESULTS) -> None:
-    gc.freeze()  # or a collection in each forked process would copy all of torch's objects
     for number in range(first, first + count):
         key = {"task": draw_case(number).fault, "learner": "doctor", "seed": number}
         store.run_once(results, key, partial(measure, number))

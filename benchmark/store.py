@@ -1,6 +1,7 @@
 """Stores each finished run as a line of a CSV file, and skips it when it is asked for again."""
 
 import csv
+import gc
 import hashlib
 import multiprocessing
 from collections.abc import Callable
@@ -47,7 +48,8 @@ def run_once(path: Path, key: Row, measure: Callable[[], Row]) -> Row:
             return row
     torch.set_num_threads(1)
     torch.optim.Adam([torch.zeros(1)]).zero_grad()  # the first optimiser takes seconds to import what it needs
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    # Without the freeze, the fork's first collection would copy all of torch's objects.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), gc.freeze) as pool:
         figures = pool.submit(measure).result()
     write_all(path, [*(row for row in read(path) if name_of(row) != name_of(key)), key | figures])
     print(*name_of(key), figures, flush=True)

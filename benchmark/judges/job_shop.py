@@ -21,7 +21,7 @@ import numpy as np
 import tyro
 
 from benchmark import store
-from benchmark.outside.ours import load_batched
+from benchmark.training import load_batched
 from envs.job_shop import Instance, JobShop
 from envs.schedules import checked_makespan, operations_of
 from extras import ppo_per_action

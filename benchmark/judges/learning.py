@@ -4,7 +4,6 @@ python -m mask_tools.study benchmark/studies/learning.toml --only 'taxi/ppo/*'
 python -m benchmark.judges.learning
 """
 
-import importlib
 import json
 import shlex
 from collections.abc import Callable
@@ -19,8 +18,9 @@ import tyro
 
 from benchmark import store
 from benchmark.judges import battle, exact, minimal_policies
-from benchmark.outside import envs, ours, tasks
+from benchmark.outside import envs, tasks
 from benchmark.tasks import linear
+from benchmark.training import import_script, load_batched
 from envs.battle import MIX
 from envs.microrts.game import CORNERS
 from mask_tools import OpenSpiel
@@ -42,7 +42,7 @@ class Trained:
         path, *words = shlex.split(row["command"])
         self.folder = folder
         self.row = row
-        self.script = importlib.import_module(path.removesuffix(".py").replace("/", "."))
+        self.script = import_script(path)
         self.args = tyro.cli(self.script.Args, args=words)
 
     def make_env(self) -> Any:
@@ -149,7 +149,7 @@ def tour_baselines() -> Figures:
 
 def tour(run: Trained) -> Scores:
     task = tasks.TASKS["tsp"]._replace(make=envs.tsp)
-    return {"tour length": -tasks.play(task, ours.load_batched(run.script, run.folder), TOURS)}, tour_baselines()
+    return {"tour length": -tasks.play(task, load_batched(run.script, run.folder), TOURS)}, tour_baselines()
 
 
 # By the part of a task's name before any "+". Other tasks are scored by their evaluation return.

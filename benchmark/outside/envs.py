@@ -17,7 +17,7 @@ import matplotlib
 import matplotlib.cm
 import numpy as np
 
-Obs = dict[str, Any]
+from benchmark.training import Obs
 
 # The 6 x 6 job shop of Fisher and Thompson (1963): a row for each job, and a column for each of its operations.
 FT06_MACHINES = [

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmark import store
-from benchmark.outside.ours import MARKS
 from benchmark.outside.tasks import GROUPS, TASKS
+from benchmark.training import MARKS
 from mask_tools.studies import intervals
 
 PUBLISHED = store.PUBLISHED / "outside.csv"

@@ -11,20 +11,29 @@ import json
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import ppo_mask
 from benchmark import store
-from benchmark.outside import ours, report
-from benchmark.outside.tasks import TASKS, random_play, score
+from benchmark.outside import report
+from benchmark.outside.tasks import TASKS, Task, random_play, score
+from benchmark.training import Clock, quiet_folder, train_on_the_clock
 
 Learner = Literal["ours", "peer", "peer-tuned"]
 
 
+def train_ours(task: Task, seed: int, settings: dict[str, Any], clock: Clock) -> int:
+    env_id = f"{task.make.__module__}:{task.make.__name__}"
+    with quiet_folder() as run_dir:
+        args = ppo_mask.Args(env_id=env_id, seed=seed, run_dir=run_dir, cuda=False, eval_episodes=0, **settings)
+        return train_on_the_clock(ppo_mask, args, clock)
+
+
 def measure(name: str, learner: Learner, seed: int, seconds: float, settings: str) -> store.Row:
     task = TASKS[name]
-    clock = ours.Clock(seconds, partial(score, task))
+    clock = Clock(seconds, partial(score, task))
     if learner == "ours":
-        steps = ours.train(task, seed, json.loads(settings), clock)
+        steps = train_ours(task, seed, json.loads(settings), clock)
     else:
         from benchmark.peers import maskable_ppo  # only now, so that our side runs without sb3-contrib
 

@@ -11,10 +11,9 @@ from scipy import ndimage
 
 from benchmark.judges.exact import taxi_return
 from benchmark.outside import envs
-from benchmark.outside.envs import Obs
+from benchmark.training import Obs, Policy
 from envs.knapsack import best_value
 
-Policy = Callable[[Obs], np.ndarray]  # a batch of observations, with their masks -> an action for each
 EVAL_SEED = 1_000_000
 
 

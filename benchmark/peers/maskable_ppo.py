@@ -14,10 +14,10 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from benchmark.outside.envs import Obs, box
-from benchmark.outside.ours import Clock
-from benchmark.outside.tasks import Policy, Task, play, random_legal, start
+from benchmark.outside.envs import box
+from benchmark.outside.tasks import Task, play, random_legal, start
 from benchmark.peers.sb3_vec_env import AsVecEnv
+from benchmark.training import Clock, Obs, Policy
 
 TUNED: dict[str, Any] = {"n_steps": 64, "batch_size": 256, "n_epochs": 4, "gae_lambda": 0.9, "vf_coef": 0.25}
 NUM_ENVS = 16

@@ -1,13 +1,13 @@
-"""The envs of the soak run. Each raises on a forbidden action, and pays most for the actions it forbids most often."""
+"""The envs of the soak and chaos runs. Each raises on a forbidden action, and tempts the learner towards one."""
 
+import copy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import pettingzoo
 from gymnasium import spaces
 
-from mask_tools import LinearConstraints
+from mask_tools import HotSeat, LinearConstraints
 
 SITUATIONS = 1024  # drawn for each env at its first reset, since drawing at each step would take most of the time
 
@@ -25,6 +25,14 @@ class Strict(gym.Env):
         """Whether the action is legal, whether it was the only one, and its reward."""
         raise NotImplementedError
 
+    def following(self, action: Any) -> int:
+        return int(self.np_random.random() * SITUATIONS)
+
+    @property
+    def seat(self) -> int:
+        """Who moves, where three players take the steps."""
+        return self.now % 3
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         if seed is not None:
@@ -38,7 +46,7 @@ class Strict(gym.Env):
         if not legal or not self.left:
             raise RuntimeError(f"the action {action} is forbidden")
         Strict.checked, Strict.forced = Strict.checked + 1, Strict.forced + forced
-        self.now, self.left = int(self.np_random.random() * SITUATIONS), self.left - 1
+        self.now, self.left = self.following(action), self.left - 1
         return self.observations[self.now], reward, not self.left and self.now % 2 == 0, not self.left, {}
 
 
@@ -59,10 +67,25 @@ class Masks(Strict):
     def action_masks(self) -> np.ndarray:
         return self.masks[self.now]
 
+    def teacher(self) -> Any:
+        """The lowest legal value of each component."""
+        parts = [mask.argmax() for mask in np.split(self.action_masks(), self.starts[1:])]
+        return np.reshape(parts, self.action_space.shape or ())
+
     def judge(self, action: Any) -> tuple[bool, bool, float]:
         parts = [action] if len(self.nvec) == 1 else action.tolist()
         legal = all(0 <= a < n and self.masks[self.now, i + a] for a, n, i in zip(parts, self.nvec, self.starts))
         return legal, self.single[self.now], sum(parts) / sum(self.nvec)
+
+
+class Puzzle(Masks):
+    """For a search, which takes no chance: the action settles the next situation. Imagined moves are checked too."""
+
+    def following(self, action: Any) -> int:
+        return (13 * self.now + int(action) + 1) % SITUATIONS
+
+    def clone(self) -> "Puzzle":
+        return copy.copy(self)
 
 
 class Dependent(Masks):
@@ -72,6 +95,10 @@ class Dependent(Masks):
         if not len(prefix):
             return self.masks[self.now, : self.nvec[0]]
         return self.masks[self.now - 1 - prefix[0], self.nvec[0] :]
+
+    def teacher(self) -> Any:
+        first = self.conditional_action_mask([]).argmax()
+        return np.array([first, self.conditional_action_mask([first]).argmax()])
 
     def judge(self, action: Any) -> tuple[bool, bool, float]:
         first, second = action.tolist()
@@ -175,36 +202,5 @@ def constrained() -> gym.Env:
     return LinearConstraints(Polytopes())
 
 
-class Game(pettingzoo.AECEnv):
-    """Three players take the steps of one `Masks` env, in random order."""
-
-    metadata = {"name": "strict"}
-    possible_agents = ["a", "b", "c"]
-
-    def __init__(self) -> None:
-        self.env = Masks([12])
-        self.action_masks = self.env.action_masks
-
-    def observation_space(self, agent: str) -> spaces.Space:
-        return self.env.observation_space
-
-    def action_space(self, agent: str) -> spaces.Space:
-        return self.env.action_space
-
-    def observe(self, agent: str) -> np.ndarray:
-        return self.env.observations[self.env.now]
-
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self.env.reset(seed=seed)
-        self.agents, self.agent_selection = list(self.possible_agents), self.possible_agents[self.env.now % 3]
-        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0.0), dict.fromkeys(self.agents, 0.0)
-        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
-        self.infos: dict[str, Any] = {agent: {} for agent in self.agents}
-
-    def step(self, action: Any) -> None:
-        if self.truncations[mover := self.agent_selection]:
-            self._was_dead_step(action)
-            return
-        _, self._cumulative_rewards[mover], terminated, truncated, _ = self.env.step(action)
-        self.terminations, self.truncations = (dict.fromkeys(self.agents, flag) for flag in (terminated, truncated))
-        self.agent_selection = self.agents[self.env.now % 3]
+def game(chance: bool = True) -> HotSeat:
+    return HotSeat(Masks([12]) if chance else Puzzle([12]), "attr:seat", [0, 1, 2])

@@ -6,16 +6,16 @@ import os
 import time
 
 import pytest
-from scripts import PPO_MASK
 
 from benchmark import chaos
 
 
-@pytest.mark.parametrize(("mask_source", "forbidden"), [("info:legal", False), ("auto", True)])
-def test_a_forgotten_mask_source_is_caught(mask_source, forbidden, tmp_path):
-    env = {"env_id": "benchmark.chaos:Flaky", "env_kwargs": json.dumps({"folder": str(tmp_path)})}
-    PPO_MASK.train(tmp_path / "run", mask_source=mask_source, **env)
-    assert (tmp_path / "forbidden").exists() == forbidden
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forbidden_action_is_caught_where_the_run_was_meant_to_fail_anyway(tmp_path):
+    keywords = json.dumps({"script": "ppo_mask", "folder": str(tmp_path)})
+    process = chaos.start("ppo_mask", tmp_path, "--env-kwargs", keywords, "--mask-source", "none", "--no-cuda")
+    with pytest.raises(RuntimeError, match="a forbidden action was sent"):
+        chaos.expect_exit(process, tmp_path, 1, seconds=100)
 
 
 @pytest.mark.parametrize(

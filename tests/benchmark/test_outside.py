@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from benchmark import store
-from benchmark.outside import envs, main, ours, report, tasks
+from benchmark import store, training
+from benchmark.outside import envs, main, report, runs, tasks
 from benchmark.peers import maskable_ppo as peer
 from envs.knapsack import KnapsackEnv
 
 SMALL = {"num_envs": 2, "num_steps": 4, "num_minibatches": 1, "update_epochs": 1, "learning_rate": 0.002}
 
 
-class Ticking(ours.Clock):
+class Ticking(training.Clock):
     """A second passes between two readings."""
 
     readings = 0
@@ -40,7 +40,7 @@ def test_both_libraries_anneal_and_stop_by_the_clock(learner, monkeypatch):
     clock = Ticking(4, lambda policy: tasks.score(KNAPSACK, policy))
     with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
         if learner == "ours":
-            steps = ours.train(KNAPSACK, 1, SMALL, clock)
+            steps = runs.train_ours(KNAPSACK, 1, SMALL, clock)
         else:
             monkeypatch.setattr(peer, "NUM_ENVS", 2)
             monkeypatch.setattr(peer, "TUNED", {"n_steps": 4, "batch_size": 8, "n_epochs": 1})
@@ -51,8 +51,8 @@ def test_both_libraries_anneal_and_stop_by_the_clock(learner, monkeypatch):
 
 
 def test_the_clock_counts_cpu_time_from_its_first_reading_and_stands_still_for_the_judge(monkeypatch):
-    clock = ours.Clock(20, lambda policy: 7)
-    monkeypatch.setattr(ours.time, "process_time", iter([100.0, 105.0, 150.0, 155.0]).__next__)
+    clock = training.Clock(20, lambda policy: 7)
+    monkeypatch.setattr(training.time, "process_time", iter([100.0, 105.0, 150.0, 155.0]).__next__)
     assert [clock.read(), clock.read()] == [0, 0.25]
     clock.judge_if_due(lambda: None)
     assert (clock.read(), clock.curve) == (0.5, [(5, 7)])
@@ -218,16 +218,16 @@ def row_of(path, measure):
     ],
 )
 def test_ours_is_compared_with_the_better_peer(tmp_path, scores, verdict):
-    runs = {"ours": scores, "peer": [0, 1, 2], "peer-tuned": [4, 5, 6], "random": [-1200], "reference": [9]}
-    row = row_of(stored(tmp_path / "runs.csv", runs), "score")
+    by_learner = {"ours": scores, "peer": [0, 1, 2], "peer-tuned": [4, 5, 6], "random": [-1200], "reference": [9]}
+    row = row_of(stored(tmp_path / "runs.csv", by_learner), "score")
     assert (row["Ours is"], row["Lead"], row["95% interval"]) == verdict
     assert (row["Masked random"], row["MaskablePPO"], row["Its score"]) == ("-1,200", "0 / 1 / 2", "9")
 
 
 @pytest.mark.parametrize(("best", "caveat"), [(4, "near random"), (50, "rule beats all"), (101, "")])
 def test_the_table_says_when_no_learner_beats_random_play_or_the_rule(tmp_path, best, caveat):
-    runs = {"ours": [1], "peer": [best], "random": [0], "reference": [100]}
-    said = row_of(stored(tmp_path / "runs.csv", runs), "score")["Caveat"]
+    by_learner = {"ours": [1], "peer": [best], "random": [0], "reference": [100]}
+    said = row_of(stored(tmp_path / "runs.csv", by_learner), "score")["Caveat"]
     assert caveat in said
     assert bool(said) == bool(caveat)
 
@@ -239,8 +239,8 @@ def test_in_the_mean_over_a_run_a_score_counts_for_the_time_since_the_one_before
 
 @pytest.mark.parametrize(("peers_final", "level", "seconds"), [(110, "100", "15"), (210, "190", "never")])
 def test_the_time_to_a_result_is_when_the_curve_first_crosses_the_level(tmp_path, peers_final, level, seconds):
-    runs = {"ours": [130], "peer": [peers_final], "random": [10], "reference": [300]}
-    row = row_of(stored(tmp_path / "runs.csv", runs, "4:20 10:80 20:120 40:90 60:130"), "time")
+    by_learner = {"ours": [130], "peer": [peers_final], "random": [10], "reference": [300]}
+    row = row_of(stored(tmp_path / "runs.csv", by_learner, "4:20 10:80 20:120 40:90 60:130"), "time")
     assert (row["Level"], row["Ours: seconds"], row["Ours: steps a second"]) == (level, seconds, "16.67")
 
 

@@ -9,10 +9,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from scripts import EVERY_SCRIPT, ROOT
+from scripts import ROOT
 
 import ppo_mask
-from benchmark import soak, store
+from benchmark import chaos, soak, store
 from benchmark.safety import refereed_pool
 from benchmark.safety.raising_envs import Bounds, Dependent, Masks, Mixed, Strict
 from benchmark.safety.refereed_pool import Referee
@@ -29,12 +29,17 @@ def moment(case, steps=256, **flags):
     flags = case.flags | {"num_envs": 4, "eval_episodes": 1} | flags
     if hasattr(importlib.import_module(case.script).Args, "learning_starts"):
         flags["learning_starts"] = 64
-    return list(soak.soak(case._replace(flags=flags, steps=steps)).values())
+    if "simulations" in flags:
+        flags |= {"simulations": 2, "eval_simulations": 2}
+    row = soak.soak(case._replace(flags=flags, steps=steps))
+    return row["checked"], row["forced"]
 
 
-def test_the_cases_cover_the_full_and_the_minimal_scripts():
+def test_the_soak_and_the_chaos_run_leave_no_script_out():
+    full = {path.stem for path in ROOT.glob("*.py")} | {f"extras.{path.stem}" for path in ROOT.glob("extras/*.py")}
     minimal = {f"minimal.{path.stem}" for path in ROOT.glob("minimal/*.py")}
-    assert {case.script for case in OURS} >= minimal | {script.module.__name__ for script in EVERY_SCRIPT}
+    assert {case.script for case in OURS} == full | minimal
+    assert set(chaos.SCRIPTS) == full
     assert len({(case.script, case.env, str(case.keywords)) for case in soak.CASES}) == len(soak.CASES)
 
 
@@ -201,7 +206,7 @@ def pretence(monkeypatch):
     cases = [soak.Case(script, env, {}, {}, 1000) for script, env in zip("abc", ["Masks", "Masks", "envpool"])]
     monkeypatch.setattr(soak, "CASES", cases)
     monkeypatch.setattr(soak, "soak", pretend)
-    monkeypatch.setattr(store, "ProcessPoolExecutor", lambda jobs, context: ThreadPoolExecutor(1))
+    monkeypatch.setattr(store, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     return pretend
 
 

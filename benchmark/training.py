@@ -1,11 +1,12 @@
-"""Trains ppo_mask.py for a budget of CPU time, and judges it along the way."""
+"""What the benchmarks share in running a script: a quiet folder, a budget of CPU time, and a batched policy."""
 
 import contextlib
+import importlib
 import io
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,17 +14,26 @@ from unittest import mock
 import numpy as np
 import torch
 
-import ppo_mask
-from benchmark.outside.envs import Obs
-from benchmark.outside.tasks import Policy, Task
+Obs = dict[str, Any]
+Policy = Callable[[Obs], np.ndarray]  # a batch of observations, with their masks -> an action for each
+MARKS = np.array([4, 10, 20, 40, 60]) / 60  # when a policy is judged, as shares of the budget
 
-MARKS = np.array([4, 10, 20, 40, 60]) / 60  # when the policy is judged, as shares of the time
+
+def import_script(path: str) -> Any:
+    return importlib.import_module(path.removesuffix(".py").replace("/", "."))
+
+
+@contextlib.contextmanager
+def quiet_folder() -> Iterator[str]:
+    """A temporary folder for a run, whose printing is dropped."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        yield folder
 
 
 class Clock:
     """A budget of CPU seconds, those of an env's own threads included. It starts when it is first read."""
 
-    def __init__(self, seconds: float, judge: Callable[[Policy], float]) -> None:
+    def __init__(self, seconds: float, judge: Callable[[Policy], float] | None = None) -> None:
         self.seconds = seconds
         self.judge = judge
         self.started: float | None = None
@@ -41,7 +51,7 @@ class Clock:
     def judge_if_due(self, get_policy: Callable[[], Policy]) -> None:
         """Adds a point to the curve if a mark has passed since the last. The clock stands still meanwhile."""
         last = self.curve[-1][0] if self.curve else 0.0
-        if any(last < mark <= self.used for mark in MARKS * self.seconds):
+        if self.judge and any(last < mark <= self.used for mark in MARKS * self.seconds):
             self.curve.append((self.used, self.judge(get_policy())))
             self.started = time.process_time() - self.used
 
@@ -57,10 +67,10 @@ def load_batched(script: Any, run_dir: str | Path, env: Any = None, greedy: bool
     return policy
 
 
-def train(task: Task, seed: int, settings: dict[str, Any], clock: Clock) -> int:
+def train_on_the_clock(script: Any, args: Any, clock: Clock) -> int:
     """Returns the steps taken."""
 
-    class RunOnTheClock(ppo_mask.Run):
+    class RunOnTheClock(script.Run):
         def should_train(self) -> bool:
             """Moves the last step to where the time will be up, so that the script anneals and stops by the clock."""
             share = clock.read()
@@ -71,10 +81,7 @@ def train(task: Task, seed: int, settings: dict[str, Any], clock: Clock) -> int:
 
         def policy_now(self) -> Policy:
             self.save()
-            return load_batched(ppo_mask, run_dir)
+            return load_batched(script, args.run_dir)
 
-    env_id = f"{task.make.__module__}:{task.make.__name__}"
-    with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
-        args = ppo_mask.Args(env_id=env_id, seed=seed, run_dir=run_dir, cuda=False, eval_episodes=0, **settings)
-        with mock.patch.object(ppo_mask, "Run", RunOnTheClock):
-            return ppo_mask.train(args)["global_step"]
+    with mock.patch.object(script, "Run", RunOnTheClock):
+        return script.train(args)["global_step"]
