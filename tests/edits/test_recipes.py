@@ -98,7 +98,7 @@ def test_the_auxiliary_loss_learns_what_the_observation_tells_of_info(tmp_path, 
 
 
 def test_the_a2c_recipe_trains_as_a2cs_own_loss_does(tmp_path):
-    [words] = re.findall(r"python ppo_mask.py (--update-epochs 1 .*)", (ROOT / "docs/runs.md").read_text("utf-8"))
+    [words] = re.findall(r"python ppo_mask.py (--update-epochs 1 .*)", (ROOT / "docs/ppo_mask.md").read_text("utf-8"))
 
     def weights(script, name, *more):
         args = tyro.cli(script.module.Args, args=[*words.split(), *more])
