@@ -12,7 +12,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from mask_tools.adapters.mask_in_info import MaskReader, choices
+from mask_tools.adapters.conventions import choices
+from mask_tools.adapters.mask_in_info import MaskReader
 
 
 class MaskWrapper(gym.Wrapper):

@@ -16,6 +16,7 @@ import numpy as np
 import tyro
 from gymnasium import spaces
 
+from mask_tools.adapters.conventions import component_sizes
 from mask_tools.checks import bounds, conditional, contracts, mask_flags, masks, players, teams
 from mask_tools.checks.by_part import ByPart
 from mask_tools.checks.experiment import report_evidence
@@ -23,7 +24,6 @@ from mask_tools.checks.interface import examine_interface
 from mask_tools.checks.places import State
 from mask_tools.checks.plan import SELF_PLAY, Doubt, Plan, Refusal, Report, adapter
 from mask_tools.checks.random_play import OldApi, Player, first_state, play
-from mask_tools.checks.readings import sizes_of
 from mask_tools.checks.search import with_search
 from mask_tools.errors import InputError, errors_as_messages, refuse_repeated_wrappers
 from mask_tools.reading.actions import MOST_ACTIONS
@@ -90,7 +90,7 @@ def examine_mask(plan: Plan, state: State, wanted: str, report: Report) -> Legal
 
 def require_discrete(space: spaces.Space) -> None:
     try:
-        size = sum(sizes_of(space))
+        size = sum(component_sizes(space))
     except TypeError:
         raise Refusal(
             f"no script takes the action space {space}: use discrete parts, a Box, or one Tuple or Dict of both"

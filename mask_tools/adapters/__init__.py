@@ -1,1 +1,1 @@
-"""One adapter a file: each makes one change to an env."""
+"""The adapters for --env-wrapper. Each makes one change to an env."""

@@ -1,16 +1,9 @@
-"""An env in RLlib's multi-agent form, as a PettingZoo AEC game.
-
-    --env-wrapper mask_tools:AgentDicts
-
-Observations, actions and rewards are dicts by agent, and those who get an observation move next. If that is several,
-they choose in turn without seeing each other's choices. A reward may come for any agent at any step, and an entry of
-`info` that belongs to no agent goes to all. `agents` lists the agents, for an env that does not. The older form, with
-no seed and one dict of dones, works too.
-"""
+"""Makes an AEC game of an env that takes and gives dicts by agent."""
 
 from typing import Any
 
 import gymnasium as gym
+from pettingzoo import ParallelEnv
 
 from mask_tools.adapters.bases import Game, Info, PassesOn
 from mask_tools.adapters.old_gym import seeded_reset, without_checks
@@ -28,6 +21,14 @@ def find_agents(env: Any) -> list[Any]:
 
 
 class AgentDicts(PassesOn, Game):
+    """Turns an env in RLlib's multi-agent form into a PettingZoo AEC game.
+
+    Observations, actions and rewards are dicts by agent, and those who get an observation move next. If that is
+    several, they choose in turn without seeing each other's choices. A reward may come for any agent at any step, and
+    an entry of `info` that belongs to no agent goes to all. `agents` lists the agents, for an env that does not. The
+    older form, with no seed and one dict of dones, works too.
+    """
+
     def __init__(self, env: Any, agents: list[Any] | None = None) -> None:
         env, self.max_steps = without_checks(env)
         self.hold(env)
@@ -95,5 +96,30 @@ class AgentDicts(PassesOn, Game):
         self.begin_round(observations, infos)
 
     def observe(self, agent: Any) -> Any:
-        """Its latest observation. One who has had none made no decision, so any observation does for its last turn."""
+        """Its latest observation. One who has had none has not moved, so any observation does for its last turn."""
         return self.views.get(agent, next(iter(self.views.values())))
+
+
+class TakeTurns(AgentDicts):
+    """Turns a PettingZoo Parallel env, where all agents move at once, into an AEC game.
+
+    The agents choose in turn, and the env steps once all have chosen. So no one sees another's move of the same round,
+    and each is paid its own reward. Unlike PettingZoo's converter, this takes dicts that leave agents out.
+    """
+
+    def __init__(self, env: ParallelEnv) -> None:
+        if not isinstance(env, ParallelEnv):
+            raise TypeError(f"TakeTurns needs a PettingZoo ParallelEnv, not {env}")
+        super().__init__(env)
+
+    def space(self, name: str, agent: Any) -> gym.Space:
+        return getattr(self.env, name)(agent)
+
+    def find_movers(self, observations: dict[Any, Any]) -> list[Any]:
+        movers = [agent for agent in self.env.agents if not self.is_done(agent)]
+        for agent in [*movers, *(agent for agent in self.choices if not self.is_done(agent))]:
+            if agent not in movers or agent not in observations:
+                raise ValueError(f"{agent!r} left env.agents or got no observation, but is not terminated or truncated")
+        if not movers:  # the game is also over for those who never joined it
+            self.terminations |= {agent: True for agent in self.agents if not self.is_done(agent)}
+        return movers

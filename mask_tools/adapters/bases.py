@@ -37,7 +37,7 @@ class MaskWrapper(gym.Wrapper):
 
     def step(self, action: Any) -> Step:
         obs, reward, terminated, truncated, info = self.env.step(self.action(action))
-        if not terminated:  # nothing is decided there, so the env need not give a mask
+        if not terminated:  # no action follows, so the env need not give a mask
             self.mask = self.read_mask(obs, info)
         return self.observation(obs), reward, terminated, truncated, info | {"action_mask": self.mask}
 

@@ -1,12 +1,6 @@
-"""MaskInInfo for a batched env: its masks, in another convention, as 1 for legal in `info["action_mask"]`.
+"""Converts the masks of a batched env, for all its envs at once."""
 
-    --env-wrapper 'mask_tools:BatchMaskInInfo{"source": "obs:blocked", "invert": true}'
-
-`source` is method:NAME, attr:NAME, obs:KEY or info:KEY, with dots for a nested key. It holds a mask for each env.
-`form` is mask, additive or padded, and `invert` is for a source that marks the illegal actions, all as in MaskInInfo.
-The observation is left as it is.
-"""
-
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 
 from mask_tools.adapters.bases import MASK_SOURCE, Info
 from mask_tools.adapters.mask_in_info import check_options
+from mask_tools.reading.actions import Actions
 from mask_tools.reading.places import look_up
 
 
@@ -31,6 +27,14 @@ def as_rows(raw: Any) -> np.ndarray:
 
 
 class BatchMaskInInfo(VectorWrapper):
+    """`MaskInInfo` for a batched env: puts its masks in `info["action_mask"]`, with 1 for legal.
+
+        --env-wrapper 'mask_tools:BatchMaskInInfo{"source": "obs:blocked", "invert": true}'
+
+    `source` holds a mask for each env, and `form` is mask, additive or padded. These and `invert` mean what they do in
+    `MaskInInfo`. The observation is left as it is.
+    """
+
     mask_source = MASK_SOURCE
 
     def __init__(self, env: VectorEnv, source: str = mask_source, form: str = "mask", invert: bool = False) -> None:
@@ -87,3 +91,26 @@ class BatchMaskInInfo(VectorWrapper):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         return obs, rewards, terminated, truncated, self.with_mask(obs, info, required=not terminated.all())
+
+
+class BatchJointActions(BatchMaskInInfo):
+    """`JointActions` for a batched env: one Discrete action for each combination of the sub-actions.
+
+    The action is a MultiDiscrete or a Box of integers, as in envpool's Minesweeper. `source` is as in `MaskInInfo`,
+    and holds a table for each env: `table[i, j]` says whether (i, j) is allowed.
+    """
+
+    def __init__(self, env: VectorEnv, source: str = "obs:action_mask") -> None:
+        super().__init__(env, source)
+        self.parts = Actions(env.single_action_space)
+        self.single_action_space = spaces.Discrete(math.prod(self.parts.nvec))
+        self.action_space = batch_space(self.single_action_space, env.num_envs)
+
+    def convert(self, raw: Any) -> np.ndarray:
+        for table in raw:
+            if table is not None and list(np.shape(table)) not in (self.parts.nvec, [math.prod(self.parts.nvec)]):
+                raise ValueError(f"each env's table must have the shape {self.parts.nvec}, not {np.shape(table)}")
+        return super().convert(raw)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        return super().step(self.parts.to_env(np.stack(np.unravel_index(actions, self.parts.nvec), -1)))

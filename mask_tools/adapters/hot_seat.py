@@ -1,18 +1,4 @@
-"""Two or more players who share one Gymnasium env, as a PettingZoo AEC game.
-
-    --env-wrapper mask_tools:HotSeat
-    --env-wrapper 'mask_tools:HotSeat{"player": "attr:turn", "players": ["X", "O"], "reward": "zero_sum"}'
-
-`player` is where the env says who moves next: attr:NAME, method:NAME, info:KEY or obs:KEY. `players` lists the values
-found there, in seat order. Without it there are two seats, or the env's `num_players`, taken in order of first move.
-
-`reward` says whose the env's reward is:
-    mover     the player's who just moved; the others get 0
-    zero_sum  the same, and the others share its negative
-    first     the first seat's, whoever moved; the others share its negative
-    shared    everyone's
-A list in seat order, or a dict by player, gives each their own. The observation is left as it is.
-"""
+"""Makes an AEC game of one Gymnasium env in which players take turns."""
 
 import copy
 import enum
@@ -38,6 +24,21 @@ def as_label(value: Any) -> Any:
 
 
 class HotSeat(PassesOn, Game):
+    """Turns a Gymnasium env that two or more players share into a PettingZoo AEC game.
+
+        --env-wrapper 'mask_tools:HotSeat{"player": "attr:turn", "players": ["X", "O"], "reward": "zero_sum"}'
+
+    `player` is where the env says who moves next: attr:NAME, method:NAME, info:KEY or obs:KEY. `players` lists the
+    values found there, in seat order. Without it there are two seats, or the env's `num_players`, taken in order of
+    first move. The observation is left as it is. If the env's reward is a list in seat order or a dict by player, each
+    player gets their own. If it is one number, `reward` says whose it is:
+
+    - `mover`: that of the player who just moved, and the others get 0;
+    - `zero_sum`: the same, and the others share its negative;
+    - `first`: the first seat's, whoever moved, and the others share its negative;
+    - `shared`: everyone's.
+    """
+
     def __init__(self, env: gym.Env, player: str = "auto", players: list | None = None, reward: str = "mover") -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(f"HotSeat needs a Gymnasium env, not {env}. For the old gym API put OldGym first")

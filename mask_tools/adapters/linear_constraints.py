@@ -1,10 +1,4 @@
-"""An env's `action_constraints()`, as conditional bounds that extras/ppo_bounded.py obeys.
-
-    --env-wrapper mask_tools:LinearConstraints
-
-The method gives a dict of A_ub, b_ub, A_eq and b_eq, as scipy.optimize.linprog names them, with a column for each
-entry of the action's Box parts. If it takes an argument, that is the tuple of the parts before the first Box.
-"""
+"""Makes conditional bounds of an env's linear constraints."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +38,11 @@ def read_rows(given: Mapping[str, Any], kind: str, size: int) -> tuple[np.ndarra
 
 
 class LinearConstraints(gym.Wrapper):
-    """Its action is a Tuple of the env's parts, in which each entry of a Box is a part of its own.
+    """Turns an env's `action_constraints()` into conditional bounds, which extras/ppo_bounded.py obeys.
+
+    That method gives a dict of A_ub, b_ub, A_eq and b_eq, as `scipy.optimize.linprog` names them, with a column for
+    each entry of the action's Box parts. If it takes an argument, that is the tuple of the parts before the first Box.
+    The new action is a Tuple of the env's parts, in which each entry of a Box is a part of its own.
 
     The env's own masks and bounds hold as well. `mask_source` and `bounds_source` are like the flags of those names,
     except that the Box's own bounds count if no others are found.

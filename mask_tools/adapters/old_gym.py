@@ -1,10 +1,4 @@
-"""An env with any part of the old gym API, as a Gymnasium env.
-
-    --env-wrapper mask_tools:OldGym
-
-`reset` may take no seed and return no info, `step` may return four values, and the class and its spaces may come
-from the old `gym` package. shimmy does this only for envs that are old in every part, and needs `gym` installed.
-"""
+"""Brings an env with the old gym API up to Gymnasium's."""
 
 import inspect
 import math
@@ -70,6 +64,12 @@ def seeded_reset(env: Any, seed: int | None, options: Info | None) -> Any:
 
 
 class OldGym(PassesOn, gym.Env):
+    """Turns an env with any part of the old gym API into a Gymnasium env.
+
+    `reset` may take no seed and return no info, `step` may return four values, and the class and its spaces may come
+    from the old `gym` package. shimmy does this only for envs that are old in every part, and needs `gym` installed.
+    """
+
     def __init__(self, env: Any) -> None:
         env, self.max_steps = without_checks(env)
         for name in ("observation_space", "action_space", "reset", "step"):

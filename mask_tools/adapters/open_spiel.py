@@ -1,10 +1,4 @@
-"""Any turn-based game of OpenSpiel, as a PettingZoo AEC game.
-
-    --env-id mask_tools:OpenSpiel --env-kwargs '{"game": "hex(board_size=5)"}'
-
-A player observes its information state, or the observation tensor in a game that has none, beside its "action_mask".
-A step pays what it adds to the game's returns. Cards and dice are drawn from a generator that `reset` seeds.
-"""
+"""Makes AEC games of OpenSpiel's."""
 
 import copy
 
@@ -26,7 +20,14 @@ def refuse_shimmy(env: object) -> None:
 
 
 class OpenSpiel(Game):
-    """`game` is a name with any parameters, as for `pyspiel.load_game`. `spiel_state` is OpenSpiel's own state."""
+    """Any turn-based game of OpenSpiel, as a PettingZoo AEC game.
+
+        --env-id mask_tools:OpenSpiel --env-kwargs '{"game": "hex(board_size=5)"}'
+
+    `game` is a name with any parameters, as for `pyspiel.load_game`. A player observes its information state, or the
+    observation tensor in a game that has none, beside its "action_mask". A step pays what it adds to the game's
+    returns. Cards and dice are drawn from a generator that `reset` seeds. `spiel_state` is OpenSpiel's own state.
+    """
 
     def __init__(self, game: str, render_mode: str | None = None) -> None:
         try:
@@ -92,7 +93,7 @@ class OpenSpiel(Game):
         self.pass_turn()
 
     def pass_turn(self) -> None:
-        """Plays the chance nodes up to the next decision, and pays what has been earned since the last."""
+        """Plays the chance nodes up to the next move, and pays what has been earned since the last."""
         state = self.spiel_state
         while state.is_chance_node():
             outcomes, probs = zip(*state.chance_outcomes())

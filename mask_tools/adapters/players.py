@@ -21,7 +21,8 @@ import torch
 from pettingzoo import AECEnv
 
 from mask_tools.adapters.bases import Info
-from mask_tools.adapters.mask_in_info import MaskError, MaskReader, choices, convert
+from mask_tools.adapters.conventions import MaskError, choices, convert, unflatten
+from mask_tools.adapters.mask_in_info import MaskReader
 from mask_tools.errors import InputError
 from mask_tools.runs.loading import Policy as SavedPolicy
 from mask_tools.runs.loading import SearchPolicy
@@ -75,8 +76,7 @@ class Seat:
 
     def as_action(self, values: Any) -> Any:
         """From a value for each component."""
-        action = np.asarray(values, self.action_space.dtype).reshape(self.action_space.shape)
-        return action.item() if action.ndim == 0 else action
+        return unflatten(self.action_space, iter(values))
 
     def random_action(self, obs: Any, mask: np.ndarray, rng: np.random.Generator) -> Any:
         return self.as_action([values[rng.integers(len(values))] for values in self.legal_values(mask)])

@@ -1,16 +1,4 @@
-"""A cooperative env with an observation, an action and a mask for each agent, as rows for extras/ppo_team_mask.py.
-
-    --env-wrapper 'mask_tools:Team{"reward": "shared"}'
-    --env-wrapper 'mask_tools:Team{"reward": "sum", "mask": "attr:_valid_actions", "indices": true}'
-
-It takes a PettingZoo Parallel env, a Gymnasium env with a tuple per agent, or SMAC's interface. Observations are
-flattened and padded with zeros to the largest, and the actions that an agent lacks are masked. One that has left has
-a row of zeros in the mask. `info` has the entries that belong to no agent, and those of the first agent with that key.
-
-`reward` is "sum", or "shared" if each agent still in play is told the team's reward, which then counts once. `mask` is
-"none", or the place of the masks: obs:KEY or info:KEY of each agent, or method:NAME, attr:NAME or info:KEY with an
-entry for each. With `indices`, they list the legal actions.
-"""
+"""Brings cooperative multi-agent envs to the form that extras/ppo_team_mask.py takes."""
 
 import inspect
 from collections.abc import Mapping
@@ -23,7 +11,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from mask_tools.adapters.bases import MASK_SOURCE, Holder, Info, Step
-from mask_tools.adapters.mask_in_info import MaskError, choices, convert
+from mask_tools.adapters.conventions import MaskError, component_sizes, convert
 from mask_tools.reading.complaints import complaints
 from mask_tools.reading.places import look_up
 
@@ -87,10 +75,14 @@ class Smac(Tuples):
         return self.env.get_state()
 
 
+def is_smac(env: Any) -> bool:
+    return hasattr(env, "get_env_info") and "n_agents" in env.get_env_info()
+
+
 def as_parallel(env: Any) -> ParallelEnv:
     if isinstance(env, ParallelEnv):
         return env
-    if hasattr(env, "get_env_info") and "n_agents" in env.get_env_info():
+    if is_smac(env):
         return Smac(env)
     both = [getattr(env, name, None) for name in ("observation_space", "action_space")]
     if all(isinstance(space, spaces.Tuple) for space in both) and len(env.observation_space) == len(env.action_space):
@@ -107,6 +99,19 @@ def without_mask(value: Any) -> Any:
 
 
 class Team(Holder, gym.Env):
+    """Turns a cooperative env into one Gymnasium env, whose observation, action and mask have a row for each agent.
+
+        --env-wrapper 'mask_tools:Team{"reward": "sum", "mask": "attr:_valid_actions", "indices": true}'
+
+    It takes a PettingZoo Parallel env, a Gymnasium env with a tuple per agent, or SMAC's interface. Observations are
+    flattened and padded with zeros to the largest. The actions that an agent lacks are masked, as are all those of one
+    that has left. `info` has the entries that belong to no agent, and otherwise the first agent's.
+
+    `reward` is "sum", or "shared" if each agent still in play is told the team's reward, which then counts once.
+    `mask` is "none", or the place of the masks: obs:KEY or info:KEY of each agent, or method:NAME, attr:NAME or
+    info:KEY with an entry for each. With `indices`, they list the legal actions.
+    """
+
     mask_source = MASK_SOURCE
 
     def __init__(self, env: Any, reward: str = "sum", mask: str = "auto", indices: bool = False) -> None:
@@ -121,7 +126,7 @@ class Team(Holder, gym.Env):
         self.action_spaces = {agent: team.action_space(agent) for agent in team.possible_agents}
         if not all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in self.action_spaces.values()):
             raise TypeError(f"an agent's action must be Discrete or MultiDiscrete: {self.action_spaces}")
-        sizes = [[len(values) for values in choices(space)] for space in self.action_spaces.values()]
+        sizes = [component_sizes(space) for space in self.action_spaces.values()]
         if len(set(map(len, sizes))) > 1:
             raise TypeError(f"the agents' actions have different numbers of components: {self.action_spaces}")
         nvec = np.max(sizes, 0)

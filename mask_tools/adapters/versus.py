@@ -1,12 +1,4 @@
-"""A PettingZoo AEC game as a one-player Gymnasium env, with a fixed opponent in all the other seats.
-
-    --env-wrapper mask_tools:Versus
-    --env-wrapper 'mask_tools:Versus{"opponent": "extras.ppo_selfplay_mask:runs/first", "sample": true, "seat": 0}'
-
-`opponent` and `sample` are as in players.py. `seat` is the learner's, by number or name; otherwise each game draws one.
-`mask_source` and `mask_indices` are as the scripts' flags. A run that was trained with --mask-indices implies the
-second. Observations are the game's own. `info` also has the learner's "seat", and its flat "action_mask".
-"""
+"""Makes a one-player env of a game and a fixed opponent."""
 
 from typing import Any
 
@@ -20,6 +12,16 @@ MAX_DEALS = 1000  # in a row that end before the learner's first move
 
 
 class Versus(Holder, gym.Env):
+    """Turns a PettingZoo AEC game into a one-player Gymnasium env, with a fixed opponent in all the other seats.
+
+        --env-wrapper 'mask_tools:Versus{"opponent": "extras.ppo_selfplay_mask:runs/first", "sample": true, "seat": 0}'
+
+    `opponent` is random, module:function, module:Class or MODULE:RUN_DIR, and `sample` says whether a saved run draws
+    its actions or takes the likeliest. `seat` is the learner's, by number or name; otherwise each game draws one.
+    `mask_source` and `mask_indices` are as the scripts' flags. A run that was trained with --mask-indices implies the
+    second. Observations are the game's own. `info` also has the learner's "seat", and its flat "action_mask".
+    """
+
     mask_source = MASK_SOURCE
 
     def __init__(
@@ -63,7 +65,7 @@ class Versus(Holder, gym.Env):
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """A game that ends before the learner's first move, as by a fold, must count too, but has no step to pay in.
 
-        It becomes an episode of one step that shows another game's first decision, and pays the same for any action.
+        It becomes an episode of one step that shows another game's first state, and pays the same for any action.
         That keeps the mean return exact, and favours no action over another.
         """
         super().reset(seed=seed)

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mask_tools.adapters.conventions import action_at
 from mask_tools.checks.places import State
 from mask_tools.checks.plan import Plan, Refusal, Report
 from mask_tools.checks.random_play import Record, fingerprint, first_rewards, reset, step
-from mask_tools.checks.readings import Reading, as_action
+from mask_tools.checks.readings import Reading
 
 STATES = 24
 ENOUGH = 4  # states, to draw a conclusion
@@ -60,7 +61,7 @@ def try_action(state: State, masks: dict[Reading, np.ndarray], indices: tuple[in
     plain, late, *_ = masks
     allowed = {reading: reading.allows(mask, indices, state.action_space) for reading, mask in masks.items()}
     before = fingerprint(state)
-    action = as_action(indices, state.action_space)
+    action = action_at(indices, state.action_space)
     if state.batched:
         action = np.array([action, *plain.draw(state, Record())[1:]])
     try:

@@ -8,8 +8,8 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 from pettingzoo import AECEnv, ParallelEnv
 
-from mask_tools.adapters.from_vec_env import is_vec_env
 from mask_tools.adapters.old_gym import has_info, without_checks
+from mask_tools.adapters.vector_envs import is_vec_env
 from mask_tools.checks.places import layers
 from mask_tools.checks.plan import SELF_PLAY, Plan, Refusal, adapter, describe
 from mask_tools.checks.random_play import OldApi, reset

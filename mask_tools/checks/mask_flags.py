@@ -8,16 +8,16 @@ from contextlib import suppress
 import numpy as np
 from gymnasium import spaces
 
-from mask_tools.adapters.mask_in_info import as_array, convert, is_stacked
-from mask_tools.adapters.mask_per_part import parts_of
+from mask_tools.adapters.conventions import as_numbers, component_sizes, convert
+from mask_tools.adapters.gathering import parts_of
+from mask_tools.adapters.mask_in_info import is_stacked
+from mask_tools.adapters.new_actions import OWN_SOURCES
 from mask_tools.checks.mask_names import LEGAL, MASK, rank
 from mask_tools.checks.masks import Finding
 from mask_tools.checks.places import Misfit, State, is_private, name_words, sources
 from mask_tools.checks.plan import Plan, Refusal, adapter
-from mask_tools.checks.readings import TABLES, Reading, fitting_readings, sizes_of
+from mask_tools.checks.readings import TABLES, Reading, fitting_readings
 
-# Where FlatActions and JointActions look, in the order in which they prefer them.
-ADAPTERS_SOURCES = ("method:action_masks", "obs:action_mask", "info:action_mask")
 MANY_ACTIONS = 10_000
 
 
@@ -45,7 +45,7 @@ def with_mask(plan: Plan, reading: Reading, state: State) -> Plan:
             return plan.flagged("--mask-source", source)
         if not adapters and reading.form == "indices" and not isinstance(space, spaces.MultiBinary):
             return plan.flagged("--mask-source", source, "--mask-indices")
-        present = [place for place in ADAPTERS_SOURCES if state.get(place) is not None]
+        present = [place for place in OWN_SOURCES if state.get(place) is not None]
         if reading.form in ("mask", "table") and source in (*present[:1], state.get("attr:mask_source")):
             return plan.wrapped(*adapters).flagged("--mask-source", "info:action_mask")
     if state.batched and reading.form == "indices":
@@ -66,20 +66,20 @@ def mask_notes(finding: Finding, state: State) -> Iterator[str]:
     if isinstance(space, spaces.Dict):
         yield f"the action's parts are in the order {list(space.keys())}"
     elif reading.form == "table" or (reading.form in ("mask", "additive") and not isinstance(space, spaces.Tuple)):
-        values = as_array(reading.raws(state)[0]).squeeze()
+        values = as_numbers(reading.raws(state)[0]).squeeze()
         if reading.form == "table" and values.ndim == 1:
             yield "the table is flat, and is read with the last component changing fastest"
         elif isinstance(space, spaces.MultiBinary) and values.size == spaces.flatdim(space):
             yield 'one entry for each switch is read as "may be on". Any switch may be off'
         elif reading.form != "table" and values.ndim > 1:
             yield f"the mask has the shape {values.shape}, and is read row by row"
-    outputs = math.prod(sizes_of(space)) if reading.form in TABLES else sum(sizes_of(space))
+    outputs = math.prod(component_sizes(space)) if reading.form in TABLES else sum(component_sizes(space))
     most = round(max(record.shares) * outputs)
     if outputs >= MANY_ACTIONS and most <= outputs / 20:
         yield (
             f"training will be slow: the network scores all {outputs:,} actions at every step, though at most {most} "
-            "were legal. List the candidates instead: give the observation a row of features for each, let action i "
-            "pick row i, and mask the padding. See docs/ppo_per_action.md"
+            "were legal. List the candidates instead: give the observation an item of features for each, let action i "
+            "pick item i, and mask the padding. See docs/ppo_per_action.md"
         )
     if record.dead_ends:
         yield (

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mask_tools.adapters.flat_actions import unflatten
-from mask_tools.adapters.mask_in_info import choices, convert, is_stacked, newest_frame
+from mask_tools.adapters.conventions import action_at, component_sizes, convert, with_empty_filled
+from mask_tools.adapters.mask_in_info import is_stacked, newest_frame
 from mask_tools.checks.places import Misfit, State
 from mask_tools.checks.plan import adapter
 from mask_tools.checks.random_play import Record, Rejected
@@ -27,14 +27,6 @@ MEANINGS = {  # of MaskInInfo's forms
     "table": "a table of the {marks} combinations, {end} component first",
     "combinations": "a list of the {marks} combinations",
 }
-
-
-def sizes_of(space: spaces.Space) -> tuple[int, ...]:
-    return tuple(len(values) for values in choices(space))
-
-
-def as_action(indices: Iterable[int], space: spaces.Space) -> Any:
-    return unflatten(space, (values[i] for values, i in zip(choices(space), indices)))
 
 
 @dataclass(frozen=True)
@@ -78,13 +70,12 @@ class Reading:
         except (ValueError, TypeError) as error:
             raise Misfit(f"{self.source}: {error}") from None
         if self.form in TABLES:
-            sizes = sizes_of(state.action_space)
+            sizes = component_sizes(state.action_space)
             masks = [table.T if self.transpose else table for table in masks]
             if masks[0].shape != sizes and (self.transpose or masks[0].shape != (math.prod(sizes),)):
                 raise Misfit(f"{self.source} is no table of the shape {sizes}")
         if self.fill_empty:
-            starts = np.cumsum([0, *sizes_of(state.action_space)[:-1]])
-            masks[0][starts] |= ~np.logical_or.reduceat(masks[0], starts)
+            masks = [with_empty_filled(mask, state.action_space) for mask in masks]
         return np.reshape(masks, (len(masks), -1))
 
     def fits(self, state: State) -> bool:
@@ -94,17 +85,17 @@ class Reading:
         return False
 
     def parts(self, mask: np.ndarray, space: spaces.Space) -> list[np.ndarray]:
-        ends = [len(mask)] if self.form in TABLES else accumulate(sizes_of(space))
+        ends = [len(mask)] if self.form in TABLES else accumulate(component_sizes(space))
         return [mask[start:end] for start, end in pairwise([0, *ends])]
 
     def best(self, scores: np.ndarray, space: spaces.Space) -> tuple[Any, ...]:
         """An index for each component, from scores that are laid out like a mask."""
         indices = tuple(part.argmax() for part in self.parts(scores, space))
-        return np.unravel_index(indices[0], sizes_of(space)) if self.form in TABLES else indices
+        return np.unravel_index(indices[0], component_sizes(space)) if self.form in TABLES else indices
 
     def allows(self, mask: np.ndarray, indices: tuple[int, ...], space: spaces.Space) -> bool:
         if self.form in TABLES:
-            return bool(mask.reshape(sizes_of(space))[indices])
+            return bool(mask.reshape(component_sizes(space))[indices])
         return all(part[i] for part, i in zip(self.parts(mask, space), indices))
 
     def draw(self, state: State, record: Record) -> Any:
@@ -123,13 +114,13 @@ class Reading:
                     "ignores it then, allow one value" + ("" if state.batched else f", or add --env-wrapper {wrapper}")
                 )
             record.shares.append(mask.mean())
-        actions = [as_action(self.best(scores, space), space) for scores in masks + record.rng.random(masks.shape)]
+        actions = [action_at(self.best(scores, space), space) for scores in masks + record.rng.random(masks.shape)]
         return np.array(actions) if state.batched else actions[0]
 
 
 def fitting_readings(source: str, state: State) -> list[Reading]:
     """Those that fit this state, the likeliest first."""
-    space, sizes = state.action_space, sizes_of(state.action_space)
+    space, sizes = state.action_space, component_sizes(state.action_space)
     lists = ["combinations", "indices"]  # [(0, 1), (2, 0)] is more often two pairs than a list for each component
     forms = ["mask", *lists] if "mask" in source.lower() else [*lists, "mask"]
     readings = [Reading(source, form) for form in [*forms, "additive", "padded", "table"]]

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from mask_tools.adapters.team import Team
+from mask_tools.adapters.team import Team, is_smac
 from mask_tools.checks.contracts import sum_up
 from mask_tools.checks.experiment import gather_evidence, report_evidence
 from mask_tools.checks.mask_names import rank
@@ -85,8 +85,8 @@ def examine_team(plan: Plan, wanted: str, report: Report) -> Plan | None:
     """The command for an env that needs Team, or None if it is no team's."""
     with plan.build() as env:
         is_parallel = isinstance(env, ParallelEnv)
-        is_smac = hasattr(env, "get_env_info") and "n_agents" in env.get_env_info()  # which pays the team, not each
-        if not (is_parallel or is_smac or has_tuples_by_agent(env)):
+        pays_team = is_smac(env)  # and not each agent
+        if not (is_parallel or pays_team or has_tuples_by_agent(env)):
             return None
     try:
         options = find_masks(plan, wanted, report.notes)
@@ -98,7 +98,7 @@ def examine_team(plan: Plan, wanted: str, report: Report) -> Plan | None:
     summed, shared = (team.wrapped(adapter("Team", reward=reward, **options)) for reward in ("sum", "shared"))
     try:
         paid = np.count_nonzero(play(shared, ADAPTED.draw).rewards)
-        if paid < ENOUGH and not is_smac:  # a rare reward is waited for
+        if paid < ENOUGH and not pays_team:  # a rare reward is waited for
             paid = np.count_nonzero(play(shared, ADAPTED.draw, scale=20).rewards)
     except Rejected:  # by Team, since the agents' rewards differ
         if not is_parallel:
@@ -111,7 +111,7 @@ def examine_team(plan: Plan, wanted: str, report: Report) -> Plan | None:
             report_evidence(evidence, report)
         return None
     examine_masks(shared, ADAPTED, report)
-    if paid >= ENOUGH or is_smac:
+    if paid >= ENOUGH or pays_team:
         report.facts.append(f"reward: all agents got the same in {paid} paid steps, so it is counted once")
         return shared
     answers = {"each agent is told the team's reward": shared, "each is told its own part of it": summed}

@@ -34,8 +34,9 @@ def reordered(batch: Any, order: np.ndarray) -> Any:
         return tuple(reordered(part, order) for part in batch)
     if isinstance(batch, list) and len(batch) == len(order):
         return [batch[index] for index in order]
-    if isinstance(batch, np.ndarray | Tensor) and batch.shape[:1] == order.shape:
-        return as_array(batch)[order]
+    if isinstance(batch, np.ndarray | Tensor) and batch.ndim and len(batch) % len(order) == 0:
+        rows_each = len(batch) // len(order)  # more than 1 where a game has a row for each player
+        return as_array(batch).reshape(len(order), rows_each, *batch.shape[1:])[order].reshape(batch.shape)
     return batch
 
 
