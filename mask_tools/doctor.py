@@ -9,7 +9,7 @@ cause, and where several might be it gives each with the question that decides. 
 """
 
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -24,11 +24,13 @@ from mask_tools.checks.interface import examine_interface
 from mask_tools.checks.places import State
 from mask_tools.checks.plan import SELF_PLAY, Doubt, Plan, Refusal, Report, adapter
 from mask_tools.checks.random_play import OldApi, Player, first_state, play
-from mask_tools.checks.search import with_search
 from mask_tools.errors import InputError, errors_as_messages, refuse_repeated_wrappers
 from mask_tools.reading.actions import MOST_ACTIONS
 from mask_tools.reading.items import ItemObservations, varies
 from mask_tools.reading.observations import find_entries
+from mask_tools.runs.args import SearchArgs
+from mask_tools.searching.fairness import require_searchable_run
+from mask_tools.stepping.envs import Envs
 
 PER_ACTION = "extras/ppo_per_action.py"
 TRIAL_STEPS = 1024  # or as many as random play had time for
@@ -72,7 +74,7 @@ def examine_mask(plan: Plan, state: State, wanted: str, report: Report) -> Legal
     report.facts.append(f"mask: {reading}")
     report.notes += [*finding.notes, *mask_flags.mask_notes(finding, state)]
     if finding.masks_something:
-        report_evidence(evidence, report)
+        report_evidence([evidence], report)
     if finding.record.dead_ends:
         plan = plan.flagged("--end-on-empty-mask")
     legal = Legal(reading.draw, {f"it is {reading}": mask_flags.with_mask(plan, reading, state)}, source=reading.source)
@@ -115,8 +117,8 @@ def seat_players(legal: Legal, words: dict[str, str]) -> None:
         legal.questions.append("is the reward the mover's, or from one player's side?")
 
 
-def with_rows(plan: Plan, state: State, source: str, notes: list[str]) -> Plan:
-    """Sees whether each action picks a row of the observation. Shapes that merely fit may do so by chance."""
+def with_items(plan: Plan, state: State, source: str, notes: list[str]) -> Plan:
+    """Sees whether each action picks an item of the observation. Shapes that merely fit may do so by chance."""
     space = state.space("observation_space")
     entries = find_entries(space, source)
     per_action = replace(plan, script=PER_ACTION)
@@ -129,8 +131,20 @@ def with_rows(plan: Plan, state: State, source: str, notes: list[str]) -> Plan:
     if "rows" in entries:
         return per_action
     if not (isinstance(space, spaces.Box) and len(space.shape) == 1):
-        notes.append(f"if action i picks row i of the observation, this may learn much faster: {per_action.command()}")
+        notes.append(f"if action i picks item i of the observation, this may learn much faster: {per_action.command()}")
     return plan
+
+
+def with_search(plan: Plan) -> Plan | None:
+    """The command for a search, if the env passes that script's own test of it."""
+    if plan.script not in ("ppo_mask.py", SELF_PLAY):
+        return None
+    try:
+        with ExitStack() as stack:
+            require_searchable_run(Envs(tyro.cli(SearchArgs, args=[*plan.words()[1:], "--num-envs", "8"]), 0, stack))
+    except InputError:
+        return None
+    return replace(plan, script="extras/alphazero_mask.py")
 
 
 def examine_players(args: Args, plan: Plan, state: State, legal: Legal, report: Report) -> None:
@@ -164,6 +178,8 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
         is_bounded = isinstance(state.action_space, spaces.Box)
         if not (is_mixed or is_bounded):
             require_discrete(state.action_space)
+        elif not state.single:
+            raise Refusal(f"only one Gymnasium env can have a Box of floats among its actions: {state.action_space}")
         method = None if is_mixed or is_bounded else conditional.find_conditional(state, args.mask_source)
         if is_mixed:
             plan, source = conditional.with_parts(plan, state, args.mask_source, args.bounds_source, report)
@@ -191,7 +207,7 @@ def examine(args: Args, plan: Plan, report: Report) -> Plan:
         examine_players(args, plan, state, legal, report)
         report.notes += dict.fromkeys(contracts.contract_notes(plan, legal.player))
         answers = {
-            answer: with_rows(each, state, legal.source, report.notes) if each.script == "ppo_mask.py" else each
+            answer: with_items(each, state, legal.source, report.notes) if each.script == "ppo_mask.py" else each
             for answer, each in legal.answers.items()
         }
     if legal.questions:

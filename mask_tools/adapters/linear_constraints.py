@@ -12,7 +12,7 @@ from mask_tools.adapters.polytope import EmptySet, Polytope, least_terms
 from mask_tools.errors import InputError
 from mask_tools.reading.arrays import as_array
 from mask_tools.reading.bounds import cast_inside, has_bounds, parse_bounds
-from mask_tools.reading.part_sources import find_sources, first_bounds, method_of, needs_prefix
+from mask_tools.reading.part_sources import find_sources, first_bounds, method_of, required_parameters
 from mask_tools.reading.parts import Parts
 from mask_tools.reading.places import attribute
 
@@ -59,7 +59,7 @@ class LinearConstraints(gym.Wrapper):
         super().__init__(env)
         self.parts = Parts(env.action_space)
         self.first = self.parts.parts.index(self.parts.boxes[0])  # how many parts come before the amounts
-        self.takes_prefix = needs_prefix(self.constraints)
+        self.takes_prefix = bool(required_parameters(self.constraints))
         if self.takes_prefix and self.first == 0:
             raise ValueError(f"action_constraints takes a prefix, but no part precedes the Box in {env.action_space}")
         self.wanted = mask_source, bounds_source

@@ -138,8 +138,6 @@ def choose_place(plan: Plan, state: State, notes: list[str]) -> Place:
 
 
 def examine_bounds(plan: Plan, state: State, wanted: str, report: Report) -> tuple[Plan, Place]:
-    if not state.single:
-        raise Refusal(f"the action space is {state.action_space}, and only one Gymnasium env can have a Box of floats")
     place = choose_place(plan, state, report.notes) if wanted == "auto" else parse_place(wanted)
     moving = moves(watch_places(plan, place, [place])[place])
     if wanted == "none" and moving:

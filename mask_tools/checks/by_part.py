@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from mask_tools.checks import experiment
-from mask_tools.checks.experiment import Evidence, Try, advance, replay, run_experiment, weigh
+from mask_tools.checks.experiment import Evidence, Replays, Try, advance, run_experiment, weigh
 from mask_tools.checks.places import State
 from mask_tools.checks.plan import Plan, Refusal, describe
 from mask_tools.checks.random_play import Record, Rejected, fingerprint
@@ -20,7 +19,7 @@ from mask_tools.checks.readings import Reading
 from mask_tools.errors import InputError
 from mask_tools.reading.actions import EMPTY_MASK, Actions
 from mask_tools.reading.answers import Answers
-from mask_tools.reading.masks import conditional_mask, conditional_method
+from mask_tools.reading.masks import conditional_method
 from mask_tools.reading.part_sources import first_bounds, method_of
 from mask_tools.reading.parts import Method, Part, Parts, has_parts
 
@@ -73,9 +72,7 @@ class ByPart:
         parts, actions = self.parts, self.actions
         if actions:
             _, ask = conditional_method(state.env, self.source)
-            answers = Answers(
-                actions, np.ones((1, parts.size), bool), lambda of: [conditional_mask(ask, of[0], actions)]
-            )
+            answers = Answers.of_one_env(actions, ask)
             return lambda prefix: answers(torch.tensor([prefix], dtype=torch.long))[0]
         if " and " not in self.source:
             return method_of(state.env, self.source)
@@ -105,10 +102,6 @@ class ByPart:
     def to_env(self, walk: Walk) -> Any:
         action = self.parts.to_env(*walk)
         return self.actions.to_env(np.array(action)) if self.actions else action
-
-    def fits(self, state: State) -> bool:
-        """As `replay` asks. A fault shows in `draw`."""
-        return True
 
     def draw(self, state: State, record: Record) -> Any:
         """A player who chooses each part uniformly."""
@@ -147,20 +140,20 @@ def readings_of(part: Part) -> list[Reading]:
     return [PartReading(name), PartReading(name, late=True), *inverted]
 
 
-def states_at(env: Any, player: ByPart, seed: int, depth: int) -> Iterator[tuple[State, Walk]]:
+def states_at(replays: Replays, player: ByPart, seed: int, depth: int) -> Iterator[tuple[State, Walk]]:
     """The same state again and again, with the same legal action, if the env repeats itself."""
-    while states := list(islice(replay(env, player, seed), depth, depth + 1)):
-        yield states[0], player.walk(states[0], partial(draw_part, np.random.default_rng([seed, 2])))
+    while state := replays.state_at(seed, depth):
+        yield state, player.walk(state, partial(draw_part, np.random.default_rng([seed, 2])))
 
 
-def try_part(env: Any, player: ByPart, part: Part, seed: int, depth: int) -> list[Try]:
+def try_part(replays: Replays, player: ByPart, part: Part, seed: int, depth: int) -> list[Try]:
     """From one state, sends actions that differ in one part, which is allowed in some and forbidden in others."""
     rng = np.random.default_rng([seed, 3])
     plain, late, *inverted = readings_of(part)
     tries: dict[bytes, tuple[np.ndarray, Try]] = {}
     next_bounds = []  # after the same prefix
     for draw, (state, usual) in zip(
-        (draw_part, draw_forbidden) * experiment.TRIES, states_at(env, player, seed, depth)
+        (draw_part, draw_forbidden) * experiment.TRIES, states_at(replays, player, seed, depth)
     ):
         bounds, before = usual.bounds[:, part.columns], fingerprint(state)
         value = draw(rng, part, bounds)
@@ -179,9 +172,9 @@ def try_part(env: Any, player: ByPart, part: Part, seed: int, depth: int) -> lis
     return [outcome for _, outcome in tries.values()]
 
 
-def try_edges(env: Any, player: ByPart, part: Part, seed: int, depth: int) -> str:
+def try_edges(replays: Replays, player: ByPart, part: Part, seed: int, depth: int) -> str:
     """The cause, if the env refuses an amount that is only just within its bounds, as random play would seldom find."""
-    for unit, (state, usual) in zip((0.5, EDGE, 1 - EDGE), states_at(env, player, seed, depth)):
+    for unit, (state, usual) in zip((0.5, EDGE, 1 - EDGE), states_at(replays, player, seed, depth)):
         low, high = usual.bounds[:, part.columns]
         try:
             advance(state, player.to_env(player.with_value(state, usual, part, low + unit * (high - low))))
@@ -192,23 +185,23 @@ def try_edges(env: Any, player: ByPart, part: Part, seed: int, depth: int) -> st
     return ""
 
 
-def findings(player: ByPart, numbers: list[int], env: Any) -> Iterator[tuple[int, list[Try], str]]:
+def findings(player: ByPart, numbers: list[int], replays: Replays) -> Iterator[tuple[int, list[Try], str]]:
     """For one state after another, the number of a part, its tries, and any fault at its edges."""
     for seed in range(1, experiment.EPISODES + 1):
-        states = list(islice(replay(env, player, seed), min(experiment.DEPTH, 4 * seed)))
+        states = list(replays.first_states(seed))
         states = states[:-1] or states  # only a next state can show that bounds come late
         for number in numbers if states else ():
             part = player.parts.parts[number]
             depth = int(np.random.default_rng([seed, number]).integers(len(states)))
-            fault = "" if part.actions else try_edges(env, player, part, seed, depth)
-            yield number, try_part(env, player, part, seed, depth), fault
+            fault = "" if part.actions else try_edges(replays, player, part, seed, depth)
+            yield number, try_part(replays, player, part, seed, depth), fault
 
 
 def gather_by_part(plan: Plan, player: ByPart) -> list[Evidence]:
     """For each tested part that the env ever restricts. Raises Rejected if bounds are too loose."""
     parts = player.parts.parts
     numbers = sorted(set(np.linspace(0, len(parts) - 1, MOST_PARTS).round().astype(int).tolist()))
-    found = run_experiment(plan, partial(findings, player, numbers), experiment.STATES * len(numbers))
+    found = run_experiment(plan, player.draw, partial(findings, player, numbers), experiment.STATES * len(numbers))
     if faults := [fault for _, _, fault in found if fault]:
         raise Rejected(faults[0])
     evidence = []

@@ -1,6 +1,5 @@
 """Examines an action that is chosen part by part: under a conditional mask, with Box parts, or under constraints."""
 
-import inspect
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from mask_tools.checks.places import State, is_private, name_words, sources
 from mask_tools.checks.plan import Plan, Refusal, Report, adapter
 from mask_tools.checks.random_play import Rejected, play
 from mask_tools.reading.bounds import has_bounds, is_continuous
-from mask_tools.reading.part_sources import CONDITIONAL, find_sources
+from mask_tools.reading.part_sources import CONDITIONAL, find_sources, method_of, required_parameters
 from mask_tools.reading.parts import Parts, has_parts
 from mask_tools.reading.places import attribute
 
@@ -23,12 +22,9 @@ PREFIX_WORDS = {"prefix", "chosen", "partial", "previous", "prev", "far", "earli
 
 def only_argument(state: State, source: str) -> str:
     """The name of a method's one required parameter, or ""."""
-    with suppress(TypeError, ValueError):  # it is no method, a compiled one, or has more parameters or fewer
-        parameters = inspect.signature(attribute(state.env, source.removeprefix("method:"))).parameters.values()
-        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        [name] = [each.name for each in parameters if each.default is each.empty and each.kind in kinds]
-        return "" if state.agent is not None and name in ("agent", "agent_id") else name
-    return ""
+    names = required_parameters(method_of(state.env, source))
+    is_for_the_mover = state.agent is not None and names in (["agent"], ["agent_id"])
+    return names[0] if len(names) == 1 and not is_for_the_mover else ""
 
 
 def find_conditional(state: State, wanted: str) -> str | None:
@@ -52,7 +48,7 @@ def with_flat_actions(plan: Plan, state: State, method: str) -> Plan:
             f"{method} is a conditional mask, which only ppo_full_mask.py reads, on one Gymnasium env. If a flat mask "
             "is enough, name it with --mask-source"
         )
-    return plan.wrapped(adapter("FlatActions")) if isinstance(state.action_space, spaces.Tuple | spaces.Dict) else plan
+    return plan.wrapped(adapter("FlatActions")) if has_parts(state.action_space) else plan
 
 
 def examine_by_part(plan: Plan, player: ByPart, report: Report) -> list[str]:
@@ -65,12 +61,10 @@ def examine_by_part(plan: Plan, player: ByPart, report: Report) -> list[str]:
             hints = [f"\n  In an experiment {one.text}" for one in gather_by_part(plan, player) if is_fault(one)]
         causes = "They are too loose or a step late, or a mask is inverted (1 must mean legal)"
         raise Rejected(f"{error}. The env's masks and bounds allowed it. {causes}{''.join(hints)}") from error
-    questions = []
-    for evidence in gather_by_part(plan, player):
-        report_evidence(evidence, report, by_part=True)
-        if is_fault(evidence):
-            questions.append(f"the experiment suggests that the env follows {evidence.best}. Is it right as it is?")
-    return questions
+    found = gather_by_part(plan, player)
+    report_evidence(found, report)
+    question = "the experiment suggests that the env follows {}. Is it right as it is?"
+    return [question.format(evidence.best) for evidence in found if is_fault(evidence)]
 
 
 def is_fault(evidence: Evidence) -> bool:
@@ -87,8 +81,6 @@ def is_mixed(state: State) -> bool:
 
 def with_parts(plan: Plan, state: State, mask: str, bounds: str, report: Report) -> tuple[Plan, str]:
     """The command for a mixed action, and its source. `mask` and `bounds` are the values of the two flags."""
-    if not state.single:
-        raise Refusal(f"the action space is {state.action_space}, and only one Gymnasium env can have a Box of floats")
     plan = replace(plan, script="extras/ppo_bounded.py")
     if mask == "auto" and (method := find_conditional(state, mask)) not in (None, CONDITIONAL):
         mask = str(method)

@@ -2,26 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
+from mask_tools.checks.experiment import Replays
 from mask_tools.checks.plan import SELF_PLAY, Plan, Report
-from mask_tools.checks.random_play import Player, Record, fingerprint, first_state, reset, step
+from mask_tools.checks.random_play import Player, Record, fingerprint, first_state, reset
 
 
 def contract_notes(plan: Plan, player: Player) -> Iterator[str]:
     with first_state(plan) as state, first_state(plan) as twin:
         env, start, record = state.env, fingerprint(state), Record()
         repeats = fingerprint(twin) == start
-        for _ in range(100):
-            if not (state.batched or state.space("observation_space").contains(state.obs)):
+        for later in islice(Replays(env, player).states(seed=1), 100):
+            if not (later.batched or later.space("observation_space").contains(later.obs)):
                 yield "an observation is not in its space. The scripts do not mind if only a bound or the dtype differs"
-            action = player(state, record)
-            if action is None:
-                break
-            state, _, done = step(state, action)
-            if done[0]:
-                break
         if not repeats:
             yield "two new envs with the same seed gave different first observations, so runs may not repeat"
         elif fingerprint(reset(env, seed=1)) != start:

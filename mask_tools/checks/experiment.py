@@ -6,18 +6,19 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import count, islice, takewhile
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mask_tools.adapters.conventions import action_at
-from mask_tools.checks.places import State
+from mask_tools.checks.places import Misfit, State
 from mask_tools.checks.plan import Plan, Refusal, Report
-from mask_tools.checks.random_play import Record, fingerprint, first_rewards, reset, step
+from mask_tools.checks.random_play import Player, Record, fingerprint, first_rewards, reset, step
 from mask_tools.checks.readings import Reading
 
 STATES = 24
@@ -44,17 +45,35 @@ def advance(state: State, action: Any) -> tuple[State, float, bool]:
     return after, first_rewards(reward if state.agent is None else reward.get(state.agent, 0), len(done))[0], done[0]
 
 
-def replay(env: Any, reading: Any, seed: int) -> Iterator[State]:
-    """The states of an episode of random play, up to any fault. The same seed gives the same actions."""
-    record = Record(np.random.default_rng([seed, 1]))
-    with suppress(Refusal):
-        state, ended = reset(env, seed), False
-        while not ended and reading.fits(state):
-            yield state
-            action = reading.draw(state, record)
-            if action is None:
-                return
-            state, _, ended = advance(state, action)
+class Replays:
+    """Episodes of random play in one env. The same seed gives the same actions, so a state can be reached again."""
+
+    def __init__(self, env: Any, player: Player) -> None:
+        self.env = env
+        self.player = player
+        self.actions: dict[tuple[int, int, bytes], Any] = {}  # kept, since drawing them takes longer than most steps
+
+    def states(self, seed: int) -> Iterator[State]:
+        """Those of one episode, up to any fault."""
+        record = Record(np.random.default_rng([seed, 1]))
+        with suppress(Refusal):
+            state = reset(self.env, seed)
+            for depth in count():
+                yield state
+                key = seed, depth, fingerprint(state)
+                if key not in self.actions:
+                    self.actions[key] = self.player(state, record)
+                if self.actions[key] is None:
+                    return
+                state, _, ended = advance(state, deepcopy(self.actions[key]))
+                if ended:
+                    return
+
+    def first_states(self, seed: int) -> Iterator[State]:
+        return islice(self.states(seed), min(DEPTH, 4 * seed))  # few at first, for a slow env
+
+    def state_at(self, seed: int, depth: int) -> State | None:
+        return next(islice(self.states(seed), depth, None), None)
 
 
 def try_action(state: State, masks: dict[Reading, np.ndarray], indices: tuple[int, ...]) -> Try:
@@ -74,48 +93,53 @@ def try_action(state: State, masks: dict[Reading, np.ndarray], indices: tuple[in
         return Try(allowed)
 
 
-def try_state(env: Any, readings: list[Reading], seed: int, depth: int, next_mask: np.ndarray) -> list[Try]:
+def try_state(replays: Replays, readings: list[Reading], seed: int, depth: int, next_mask: np.ndarray) -> list[Try]:
     rng = np.random.default_rng([seed, depth, 2])
     tries: dict[object, Try] = {}
     for aim in readings * TRIES:
         # The masks are read anew each time, so an env that does not repeat itself still gives evidence.
-        for state in islice(replay(env, readings[0], seed), depth, depth + 1):
-            masks = {one: next_mask if one.late else one.masks(state)[0] for one in readings if one.fits(state)}
-            if aim in masks:
-                # The first try is of an action that is about to be forbidden, since that tells a late mask apart.
-                wanted = masks[aim] * (1 if tries else 1 + ~next_mask)
-                indices = aim.best(wanted + rng.random(wanted.size), state.action_space)
-                tries[fingerprint(state), indices] = try_action(state, masks, indices)
+        state = replays.state_at(seed, depth)
+        if state is None:
+            continue
+        masks = {}
+        for reading in readings:
+            with suppress(Misfit):
+                masks[reading] = next_mask if reading.late else reading.masks(state)[0]
+        if aim in masks and readings[0] in masks:
+            # The first try is of an action that is about to be forbidden, since that tells a late mask apart.
+            wanted = masks[aim] * (1 if tries else 1 + ~next_mask)
+            indices = aim.best(wanted + rng.random(wanted.size), state.action_space)
+            if (key := (fingerprint(state), indices)) not in tries:
+                tries[key] = try_action(state, masks, indices)
     return list(tries.values())
 
 
-def flat_findings(readings: list[Reading], env: Any) -> Iterator[list[Try]]:
+def flat_findings(readings: list[Reading], replays: Replays) -> Iterator[list[Try]]:
     """The tries in each state. Play follows the first reading, and the second is the same a step late."""
     for seed in range(1, EPISODES + 1):
-        states = islice(replay(env, readings[0], seed), min(DEPTH, 4 * seed))  # short at first, for a slow env
-        masks = [readings[0].masks(state)[0] for state in states]
+        masks = [readings[0].masks(state)[0] for state in takewhile(readings[0].fits, replays.first_states(seed))]
         pairs = list(zip(masks, masks[1:] or masks))  # a state's mask and the next one's
         depths = [depth for depth in np.random.default_rng(seed).permutation(len(pairs)) if not np.all(pairs[depth])]
         depths.sort(key=lambda depth: np.array_equal(*pairs[depth]))  # a mask that is about to change tells most
         for depth in depths[:2]:
-            if tries := try_state(env, readings, seed, depth, pairs[depth][1]):
+            if tries := try_state(replays, readings, seed, depth, pairs[depth][1]):
                 yield tries
 
 
-def experiment(plan: Plan, findings: Callable[[Any], Iterator], pipe: Connection) -> None:
+def experiment(plan: Plan, player: Player, findings: Callable[[Replays], Iterator], pipe: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the env is closed
     for stream in (1, 2):  # the env's warnings about illegal actions would bury the report
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     with plan.build() as env:
-        for finding in findings(env):
+        for finding in findings(Replays(env, player)):
             pipe.send(finding)
 
 
-def run_experiment(plan: Plan, findings: Callable[[Any], Iterator], most: int) -> list[Any]:
-    """What `findings(env)` yields for a new env, until there are `most` or the time is up."""
+def run_experiment(plan: Plan, player: Player, findings: Callable[[Replays], Iterator], most: int) -> list[Any]:
+    """What `findings` yields in a new env, until there are `most` or the time is up."""
     # In a process of its own, since a forbidden action crashes some envs (OpenSpiel's chess) and hangs others.
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.Process(target=experiment, args=(plan, findings, theirs))
+    process = multiprocessing.Process(target=experiment, args=(plan, player, findings, theirs))
     process.start()
     theirs.close()
     deadline = time.monotonic() + SECONDS
@@ -175,6 +199,7 @@ class Evidence(NamedTuple):
     best: Reading | None  # the reading that the env bears out. Of several, the first, unless another is clearly better
     text: str
     loose: int = 0  # states in which an action that `best` allows fared like the forbidden ones
+    what: str = "the mask"
 
 
 TOO_FEW = "{} could not be tested: too little is forbidden, or the env is too slow or crashes"
@@ -191,7 +216,7 @@ def weigh(readings: list[Reading], states: list[list[Try]], what: str = "the mas
                 best = reading
         if best:
             text = f"with {best}, the forbidden actions {sign} in {(grades[best] > 0).sum()} of {len(states)} states"
-            return Evidence(best, text, sum(grade(best, tries, sign)[1] for tries in states))
+            return Evidence(best, text, sum(grade(best, tries, sign)[1] for tries in states), what)
     if len(states) < ENOUGH:
         return Evidence(None, TOO_FEW.format(what))
     cause = "what is forbidden did not stand out. Either the env does not enforce it, or it is wrong"
@@ -200,17 +225,18 @@ def weigh(readings: list[Reading], states: list[list[Try]], what: str = "the mas
 
 def gather_evidence(plan: Plan, plain: Reading, others: list[Reading]) -> Evidence:
     readings = [plain, replace(plain, late=True), *others]
-    return weigh(readings, run_experiment(plan, partial(flat_findings, readings), STATES))
+    return weigh(readings, run_experiment(plan, plain.draw, partial(flat_findings, readings), STATES))
 
 
-def report_evidence(evidence: Evidence, report: Report, by_part: bool = False) -> None:
-    if evidence.best:
-        report.facts.append(f"experiment: {evidence.text}")
-    elif by_part or not any(fact.startswith("experiment") for fact in report.facts):
-        report.notes.append(evidence.text)
-    if evidence.loose:
-        what = evidence.best.source if by_part and evidence.best else "the mask"
+def report_evidence(found: list[Evidence], report: Report) -> None:
+    """`found` is about a flat mask, or has one for each tested part of an action."""
+    if not any(fact.startswith("experiment") for fact in report.facts):  # or an earlier one has confirmed the mask
+        report.notes += [evidence.text for evidence in found if not evidence.best]
+    report.facts += [f"experiment: {evidence.text}" for evidence in found if evidence.best]
+    # One such action casts doubt on all its parts, so only the part in which it shows most often is named.
+    loosest = max(found, key=lambda evidence: evidence.loose, default=UNTESTED)
+    if loosest.loose:
         report.notes.append(
-            f"in {evidence.loose} states an allowed action fared like the forbidden ones. If it is illegal, {what} "
-            "may be too loose"
+            f"in {loosest.loose} states an allowed action fared like the forbidden ones. That is right for a wait or "
+            f"a pass. If it is illegal, {loosest.what} is too loose"
         )

@@ -1,6 +1,5 @@
 """Steps a Gymnasium env, a vector env and an AEC game alike, and records random play."""
 
-import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from mask_tools.checks.places import State
 from mask_tools.checks.plan import Plan, Refusal, describe
 from mask_tools.reading.arrays import as_array
 from mask_tools.reading.complaints import complaints, holds_anything
+from mask_tools.stepping.making import seed_globals
 
 STEPS = 2000
 SECONDS = 10.0  # a slow env is played for this long at most
@@ -49,8 +49,7 @@ Player = Callable[[State, Record], Any]  # gives a legal action, or None to end 
 
 def reset(env: Any, seed: int | None) -> State:
     if seed is not None:  # as the scripts do, for envs that ignore reset's seed
-        random.seed(seed)
-        np.random.seed(seed)
+        seed_globals(seed)
     try:
         answer = env.reset(seed=seed)
         if isinstance(env, AECEnv):

@@ -58,7 +58,7 @@ class Reading:
         if not state.batched:
             return [newest_frame(raw) if self.source.startswith("obs:") and is_stacked(state.env) else raw]
         if isinstance(raw, Mapping) or not np.iterable(raw) or len(list(raw)) != len(state.live):
-            raise Misfit(f"{self.source} does not have a row for each of {len(state.live)} envs")
+            raise Misfit(f"{self.source} does not have a mask for each of {len(state.live)} envs")
         if any(row is None and live for row, live in zip(raw, state.live)):
             raise Misfit(f"{self.source} holds nothing for one of the envs")
         return list(raw)

@@ -76,7 +76,7 @@ def examine_masks(plan: Plan, reading: Reading, report: Report) -> Plan:
         if evidence.best and evidence.best != reading:
             cause = LATE if evidence.best.late else "the masks are inverted: 1 must mean legal"
             raise Refusal(f"{cause}.\n  In an experiment {evidence.text}")
-        report_evidence(evidence, report)
+        report_evidence([evidence], report)
     sum_up(plan, record, report)
     return plan
 
@@ -108,7 +108,7 @@ def examine_team(plan: Plan, wanted: str, report: Report) -> Plan | None:
             report.notes.append(f"each agent learns for itself. If they are a team, for their sum: {summed.command()}")
         # When they take turns, only the last one's action meets the env at once. So the masks are tested here too.
         if (evidence := gather_evidence(summed, ADAPTED, [])).best == ADAPTED:
-            report_evidence(evidence, report)
+            report_evidence([evidence], report)
         return None
     examine_masks(shared, ADAPTED, report)
     if paid >= ENOUGH or pays_team:

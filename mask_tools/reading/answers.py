@@ -1,6 +1,7 @@
 """Collects conditional masks and bounds for a batch of envs, one part of the action after another."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from mask_tools.errors import InputError
 from mask_tools.reading.actions import EMPTY_MASK, Actions
 from mask_tools.reading.arrays import as_array
+from mask_tools.reading.masks import conditional_mask
 from mask_tools.reading.parts import Method, Parts
 
 Ask = Callable[[list], list[np.ndarray]]  # from each env's prefix to its answer. A prefix of None asks nothing
@@ -22,6 +24,12 @@ class Answers:
         self.mask = mask
         self.ask = ask
         self.known = [0] * len(mask)  # how much of each env's mask its answers have filled
+
+    @staticmethod
+    def of_one_env(actions: Actions, method: Callable[[np.ndarray], Any]) -> "Answers":
+        """`method` is the env's `conditional_action_mask`."""
+        mask = np.ones((1, actions.size), bool)
+        return Answers(actions, mask, lambda prefixes: [conditional_mask(method, prefixes[0], actions)])
 
     def __call__(self, prefix: Tensor) -> Tensor:
         """The mask (num_envs, nvec[k]) of part k, where `prefix` (num_envs, k) holds the parts chosen so far."""

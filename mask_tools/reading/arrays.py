@@ -15,7 +15,7 @@ def as_array(raw: Any, which: np.ndarray | None = None) -> np.ndarray:
     except ValueError:  # parts of different sizes
         array = np.array(raw, object)
     if which is not None and array.shape[:1] != which.shape:
-        raise InputError(f"expected a row for each of {len(which)} envs, found the shape {array.shape}")
+        raise InputError(f"expected a value for each of {len(which)} envs, found the shape {array.shape}")
     return array if which is None else array[which]
 
 

@@ -16,8 +16,8 @@ def complaints(info: Mapping[str, Any]) -> list[str]:
 
 
 def holds_anything(value: Any) -> bool:
-    """True, 1 or a reason in words, alone or among one value for each component or copy."""
-    if isinstance(value, Mapping):  # Gymnasium's vector envs mark under `_key` which copies gave `key`
+    """True, 1 or a reason in words, alone or among one value for each component or env."""
+    if isinstance(value, Mapping):  # Gymnasium's vector envs mark under `_key` which envs gave `key`
         return any(holds_anything(part) for key, part in value.items() if not str(key).startswith("_"))
     array = as_array(value)
     if array.dtype == object and array.ndim > 0:

@@ -18,7 +18,7 @@ from mask_tools.reading.bounds import (
     refuse_unread_constraints,
 )
 from mask_tools.reading.items import ItemObservations
-from mask_tools.reading.masks import conditional_mask, conditional_method, find_mask, read_mask
+from mask_tools.reading.masks import conditional_method, find_mask, read_mask
 from mask_tools.reading.observations import Observations
 from mask_tools.reading.part_sources import find_sources, first_bounds, flat_bounds
 from mask_tools.reading.parts import Method, Parts, has_parts
@@ -139,9 +139,7 @@ class Conditional(Masked):
         return self.observations.convert(obs), read_mask(source, env, obs, info, self.actions)
 
     def asker(self, method: Callable[[np.ndarray], Any]) -> Answers:
-        """For one env, whose `conditional_action_mask` is `method`."""
-        mask = np.ones((1, self.actions.size), bool)
-        return Answers(self.actions, mask, lambda prefixes: [conditional_mask(method, prefixes[0], self.actions)])
+        return Answers.of_one_env(self.actions, method)
 
 
 class Items(Masked):
@@ -167,7 +165,7 @@ class Items(Masked):
 
 
 class Team(Form):
-    """A mask for each agent. One whose mask is empty has nothing to decide."""
+    """A mask for each agent. One whose mask is empty does not act."""
 
     def __init__(self, observation_space: Any, action_space: Any, source: str, args: "RunArgs") -> None:
         super().__init__(observation_space, action_space, source, args)
@@ -199,7 +197,7 @@ class Team(Form):
 
     def describe(self) -> str:
         shape = self.observations.units.shape
-        seen = f"a board of {shape} with an agent for each cell" if len(shape) == 3 else f"{shape[0]} agents' rows"
+        seen = f"a board of {shape} with an agent for each cell" if len(shape) == 3 else f"{shape[0]} agents' features"
         state = "and the critic a state too" if self.observations.state else "and no state"
         return f"legal actions from {self.source}\nthe networks see {seen}, {state}"
 

@@ -16,7 +16,7 @@ EDGE_HEAD = 4  # the numbers before an edge's features: its source, target, shar
 
 
 class ItemSpace(spaces.Box):
-    """Flat observations, which `items` and `edges` take apart.
+    """The space of flat observations that hold an item for each action. `items` and `edges` take them apart.
 
     A Graph's edges follow its nodes. So its observations are longer than `shape`, and are padded with zeros to stack.
     """
@@ -58,7 +58,7 @@ def varies(space: Any) -> bool:
     return isinstance(space, spaces.Sequence | spaces.Graph)
 
 
-def choose_rows(parts: dict[str, Any], num_rows: int, named: tuple[str, ...]) -> list[str]:
+def choose_item_entries(parts: dict[str, Any], num_rows: int, named: tuple[str, ...]) -> list[str]:
     shapes = {name or WHOLE: part.shape or () for name, part in parts.items()}
     if unknown := set(named) - set(shapes):
         raise InputError(f"--rows names {sorted(unknown)}, but the observation's entries are {list(shapes)}")
@@ -67,11 +67,11 @@ def choose_rows(parts: dict[str, Any], num_rows: int, named: tuple[str, ...]) ->
         if doubtful := {name: shape for name, shape in shapes.items() if num_rows in shape[1:]}:
             raise InputError(
                 f"there are {num_rows} actions, and that number is on a later axis of {doubtful}. Name with --rows "
-                "the entries whose first axis has a row for each action. Every row gets a copy of the others"
+                "the entries whose first axis has an item for each action. Every item gets a copy of the others"
             )
         chosen = [name for name in parts if shapes[name or WHOLE][:1] == (num_rows,)]
     if not chosen or not all(varies(parts[name]) or shapes[name or WHOLE][:1] == (num_rows,) for name in chosen):
-        raise InputError(f"rows need a first axis as long as the {num_rows} actions, but the shapes are {shapes}")
+        raise InputError(f"items need a first axis as long as the {num_rows} actions, but the shapes are {shapes}")
     return chosen
 
 
@@ -174,16 +174,16 @@ class ItemObservations:
 
     def __init__(self, space: Any, action_space: Any, source: str, named: tuple[str, ...] = ()) -> None:
         if not isinstance(action_space, spaces.Discrete):
-            raise InputError(f"action i picks row i, so the actions must be Discrete, not {action_space}")
+            raise InputError(f"action i picks item i, so the actions must be Discrete, not {action_space}")
         self.num_rows = int(action_space.n)
         parts = find_entries(space, source)
-        chosen = choose_rows(parts, self.num_rows, named)
+        chosen = choose_item_entries(parts, self.num_rows, named)
         self.listed = [Listed(name, parts[name], self.num_rows) for name in chosen if varies(parts[name])]
         self.rows = [Entry(name, parts[name]) for name in chosen if not varies(parts[name])]
         self.context = [Entry(name, part) for name, part in parts.items() if name not in chosen]
         for entry in self.rows:
             if entry.discrete and (entry.sizes != entry.sizes[0]).any():
-                raise InputError(f"all rows of {entry.name} need the same numbers of values, unlike {entry.space}")
+                raise InputError(f"all items of {entry.name} need the same numbers of values, unlike {entry.space}")
         features = sum(listed.width for listed in self.listed)
         features += sum(spaces.flatdim(entry.space) // self.num_rows for entry in self.rows)
         features += sum(spaces.flatdim(entry.space) for entry in self.context)
@@ -199,13 +199,13 @@ class ItemObservations:
             raise InputError("the observation holds NaN or infinity")
         return value
 
-    def convert(self, obs: Any, copies: np.ndarray | None = None) -> np.ndarray:
-        if self.listed and copies is not None:
-            raise InputError("a batched env gives its rows as an array, padded with zeros, not as a Sequence or Graph")
-        batch = () if copies is None else (int(copies.sum()),)
+    def convert(self, obs: Any, which: np.ndarray | None = None) -> np.ndarray:
+        if self.listed and which is not None:
+            raise InputError("a batched env gives its items as an array, padded with zeros, not as a Sequence or Graph")
+        batch = () if which is None else (int(which.sum()),)
 
         def flat(entry: Entry) -> np.ndarray:
-            value = np.reshape(entry.read(obs, copies), (*batch, -1))
+            value = np.reshape(entry.read(obs, which), (*batch, -1))
             return one_hot(value, entry.sizes.ravel()) if entry.discrete else value
 
         columns = [flat(entry).reshape(*batch, self.num_rows, -1) for entry in self.rows]

@@ -23,22 +23,24 @@ def method_of(env: Any, source: str) -> Method:
     return attribute(env, source.removeprefix("method:"))
 
 
-def needs_prefix(method: Any) -> bool:
+def required_parameters(method: Any) -> list[str]:
+    """The names of the positional ones that have no default."""
     with suppress(TypeError, ValueError):  # it is no method, or a compiled one
         parameters = inspect.signature(method).parameters.values()
-        return any(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters)
-    return False
+        return [one.name for one in parameters if one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD]
+    return []
 
 
 def find_sources(
     parts: Parts, env: Any, obs: Any, info: dict[str, Any], mask: str, bounds: str, finite: bool = True
 ) -> str:
     """`mask` and `bounds` are the values of the two flags."""
-    is_conditional = method_of(env, CONDITIONAL) is not None if mask == "auto" else needs_prefix(method_of(env, mask))
+    name = CONDITIONAL if mask == "auto" else mask
+    is_conditional = method_of(env, name) is not None if mask == "auto" else required_parameters(method_of(env, name))
     if is_conditional and bounds not in ("auto", "none"):
         raise InputError(f"a conditional mask gives the bounds too, so those in {bounds} would not be read")
     if is_conditional:
-        return CONDITIONAL if mask == "auto" else mask
+        return name
     try:
         mask = find_mask(env, obs, info, parts.parse_mask, mask) if parts.discrete else "none"
         bounds = find_bounds(env, obs, info, bounds, parts.joined_box(), finite) if parts.boxes else "none"

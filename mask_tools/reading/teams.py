@@ -1,4 +1,4 @@
-"""Reads a team's observation and masks: a row for each unit, or a board with a unit for each cell."""
+"""Reads a team's observation and masks: a row for each agent, or a board with an agent for each cell."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from mask_tools.reading.arrays import as_array
 from mask_tools.reading.observations import Entry, Joined, find_entries, is_array
 
 FORMS = (
-    "a team's observation is a Box of (units, features) or a board of (height, width, channels), alone or in a Dict "
+    "a team's observation is a Box of (agents, features) or a board of (height, width, channels), alone or in a Dict "
     'beside a "state". --env-wrapper mask_tools:Team brings other interfaces to this form'
 )
 
@@ -48,17 +48,17 @@ class TeamObservations:
 
 
 class TeamActions:
-    """Sees a MultiDiscrete space as the same components, of sizes `nvec`, for each unit in turn."""
+    """Sees a MultiDiscrete space as the same components, of sizes `nvec`, for each agent in turn."""
 
     def __init__(self, space: Any, num_units: int) -> None:
         if not isinstance(space, spaces.MultiDiscrete) or space.nvec.size % num_units:
             raise InputError(
-                f"the observation shows {num_units} units or cells, so the action must be a MultiDiscrete with the "
+                f"the observation shows {num_units} agents or cells, so the action must be a MultiDiscrete with the "
                 f"same components for each, not {space}. A board has its channels last"
             )
         sizes = space.nvec.reshape(num_units, -1)
         if (sizes != sizes[0]).any():
-            raise InputError(f"one actor serves all units: give each the largest sizes of {space}, and mask the rest")
+            raise InputError(f"one actor serves all agents: give each the largest sizes of {space}, and mask the rest")
         self.space = space
         self.unit = Actions(spaces.MultiDiscrete(sizes[0]))
         self.nvec = self.unit.nvec
@@ -72,7 +72,7 @@ class TeamActions:
         values = as_array(raw)
         fits = values.size == math.prod(self.shape) and (values.ndim == 1 or values.shape[-1] == self.unit.size)
         if not fits or values.dtype == object:
-            raise InputError(f"expected a mask of shape {self.shape}, a row for each unit, found {values.shape}")
+            raise InputError(f"expected a mask of shape {self.shape}, a row for each agent, found {values.shape}")
         mask = values.astype(bool)
         if values.dtype != bool and np.count_nonzero(mask != values):
             raise InputError(f"a mask holds only zeros and ones, 1 for legal. Found {np.unique(values)}")
@@ -80,7 +80,7 @@ class TeamActions:
         if len(self.nvec) > 1:
             any_legal = self.unit.any_legal(mask)  # (num_units, len(nvec))
             if (any_legal.any(1) & ~any_legal[:, 0]).any():
-                raise InputError("a unit's first component has no legal value, though later ones have")
+                raise InputError("an agent's first component has no legal value, though later ones have")
             # A later component that is empty is a parameter that does not apply: force its first value.
             mask[:, self.unit.offsets] |= ~any_legal & any_legal[:, :1]
         return mask

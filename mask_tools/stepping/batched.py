@@ -15,7 +15,7 @@ from mask_tools.reading.places import look_up
 from mask_tools.runs.args import RunArgs
 from mask_tools.stepping.making import seed_globals
 from mask_tools.stepping.stepper import Ending, Episode, Report, Stepper
-from mask_tools.stepping.vector_envs import close_vector_env, in_order_of_env_id, is_envpool, shield_workers
+from mask_tools.stepping.vector_envs import close_vector_env, is_envpool, shield_workers
 
 Mode = gym.vector.AutoresetMode
 UNDECLARED = (
@@ -39,9 +39,6 @@ class Batched(Stepper):
         self.same_step = mode == Mode.SAME_STEP
         if mode == Mode.DISABLED or args.capture_video or args.end_on_empty_mask:
             raise InputError("a batched env must reset itself, and takes no --capture-video or --end-on-empty-mask")
-
-    def in_order(self, answer: tuple[Any, ...]) -> tuple[Any, ...]:
-        return in_order_of_env_id(answer, self.batch_size)
 
     def examine(self, seed: int) -> None:
         """Finds out by trial whether the env follows `reset(seed=)`, and how many players it has."""

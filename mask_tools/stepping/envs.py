@@ -22,7 +22,7 @@ from mask_tools.runs.args import RunArgs
 from mask_tools.runs.limits import check_sizes
 from mask_tools.stepping.building import make_stepper
 from mask_tools.stepping.stepper import Episode, Report
-from mask_tools.stepping.transitions import Decisions, Outcomes, Step, Waiting, outcomes_of
+from mask_tools.stepping.transitions import Outcomes, Step, Waiting, outcomes_of
 from mask_tools.stepping.workers import GRACE_SECONDS, Worker
 
 TRAINING, EVALUATION, BUILDING = range(3)  # the last number of a seed, which keeps the seeds of each purpose apart
@@ -35,7 +35,9 @@ NO_NEXT_MASK = (
 
 
 class Envs:
-    """`obs` and `mask` (or `bounds`) are what the envs show now. `step` takes an action for each, and never waits for a
+    """All the envs of a run, stepped together. A script gets them as `run.envs`.
+
+    `obs` and `mask` (or `bounds`) are what the envs show now. `step` takes an action for each, and never waits for a
     reset: when an episode ends, they show the next one's first state.
 
     In a game, `seat` is the mover's, counted from 1. In half of the games it is 0, for not told, so that a policy also
@@ -175,13 +177,13 @@ class Envs:
                 f"step {self.global_step}: the script chose an action that {self.form.source} forbids, and it was not "
                 "sent. Either the network has diverged to NaN (lower --learning-rate), or an edit lost the mask"
             )
-        taken = Decisions(self.obs, self.mask, action, self.seat, self.seat if logprob is None else logprob)
+        taken = [self.obs, self.mask, action, self.seat, self.seat if logprob is None else logprob]  # as in a Step
         after = self.joined(self.map("advance", [actions] if self.batched else actions))
         if self.num_players == 1:
             outcomes = outcomes_of(after, ~before.idle, 1)
         else:
-            kept, outcomes = self.waiting.pair(before, Decisions._make(map(as_array, taken)), after)
-            taken = Decisions._make(map(self.tensor, kept))
+            kept, outcomes = self.waiting.pair(before, [as_array(field) for field in taken], after)
+            taken = [self.tensor(field) for field in kept]
         self.check_outcomes(outcomes, has_endings=bool(after.endings))
 
         self.global_step += self.num_envs - int(np.count_nonzero(before.idle))

@@ -49,7 +49,11 @@ def refuse_hidden(module: str) -> None:
 
 
 def make_env(env_id: str, kwargs: dict[str, Any], **offered: int) -> Any:
-    """`offered` holds `num_envs` and `seed`, for the factory of a batched env whose signature names them."""
+    """Makes the env that an --env-id names, with `kwargs` for its keywords.
+
+    The id is Gymnasium's or PettingZoo's, or `module:name` for a class or a factory. `offered` may hold `num_envs` and
+    `seed`, which go to a batched env's factory if its signature names them.
+    """
     name = env_id.rpartition(":")[2]
     try:
         factory = find_in_module(env_id)

@@ -11,7 +11,7 @@ from mask_tools.reading.middle import find_middle
 from mask_tools.reading.part_sources import method_of
 from mask_tools.stepping.stepper import Ending, Report, Stepper
 
-MOST_IDLE_STEPS = 1000  # in a row, in which no agent of a team has anything to decide
+MOST_IDLE_STEPS = 1000  # in a row, in which no agent of a team has a legal action
 
 
 class Single(Stepper):

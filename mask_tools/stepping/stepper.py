@@ -13,6 +13,7 @@ from mask_tools.reading.forms import Form, Info, form_of
 from mask_tools.reading.places import attribute, look_up
 from mask_tools.runs.args import RunArgs
 from mask_tools.stepping.making import seed_globals
+from mask_tools.stepping.vector_envs import in_order_of_env_id
 
 TURN_NAMES = ("current_player", "to_play", "active_player", "current_agent", "player_turn", "turn")
 
@@ -86,7 +87,7 @@ class Stepper:
             raise InputError(f"reset takes no seed, as in the old gym API: {error}") from error
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
             raise InputError("reset does not return (obs, info), as in the old gym API")
-        obs, self.info = self.in_order(answer)
+        obs, self.info = in_order_of_env_id(answer, self.batch_size) if self.batch_size else answer
         self.raw_obs = obs  # for a teacher or an --eval-opponent
         if not hasattr(self, "form"):
             form = form_of(self.args, self.action_space)
@@ -101,7 +102,9 @@ class Stepper:
         answer = self.env.step(action)
         if len(answer) != 5:
             raise InputError(f"step returns {len(answer)} values and not 5, as in the old gym API")
-        obs, reward, terminated, truncated, self.info = self.in_order(answer)
+        if self.batch_size:
+            answer = in_order_of_env_id(answer, self.batch_size)
+        obs, reward, terminated, truncated, self.info = answer
         self.raw_obs = obs
         if self.steps_to_watch > 0:
             if self.batch_size and (terminated[0] or truncated[0]):  # it resets itself, and so any counter of turns
@@ -109,9 +112,6 @@ class Stepper:
             else:
                 self.watch_turns()
         return obs, reward, terminated, truncated
-
-    def in_order(self, answer: tuple[Any, ...]) -> tuple[Any, ...]:
-        return answer
 
     def watch_turns(self) -> None:
         """Two players who are trained as one would help each other to win."""

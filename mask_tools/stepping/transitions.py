@@ -1,7 +1,7 @@
 """The transitions that scripts learn from, and how the turns of a game are paired into them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -56,18 +56,8 @@ def padded(obs: Tensor, length: int) -> Tensor:
     return obs if obs.shape[-1] == length else torch.nn.functional.pad(obs, (0, length - obs.shape[-1]))
 
 
-class Decisions(NamedTuple):
-    """The part of a transition that is known when the action is taken."""
-
-    obs: Any
-    mask: Any
-    action: Any
-    seat: Any
-    logprob: Any
-
-
 class Outcomes(NamedTuple):
-    """The rest of it."""
+    """The last fields of a `Step`, which are known only once its transition has ended."""
 
     reward: np.ndarray
     next_obs: np.ndarray
@@ -100,12 +90,12 @@ class Waiting:
         self.is_waiting = np.zeros(num_envs * num_players, bool)
         self.kept: list[np.ndarray] = []
 
-    def pair(self, before: Report, decisions: Decisions, after: Report) -> tuple[Decisions, Outcomes]:
-        """Keeps the `decisions` that were taken at `before`, and gives the transitions that `after` completes."""
+    def pair(self, before: Report, taken: list[np.ndarray], after: Report) -> tuple[list[np.ndarray], Outcomes]:
+        """Keeps the first fields of the transitions begun at `before`, and gives those that `after` completes."""
         movers = self.firsts + before.player
-        self.kept = self.kept or [field.repeat(self.num_players, 0) for field in decisions]
+        self.kept = self.kept or [field.repeat(self.num_players, 0) for field in taken]
         self.kept = [field.copy() for field in self.kept]  # earlier transitions hold the old arrays
-        for kept, field in zip(self.kept, decisions):
+        for kept, field in zip(self.kept, taken):
             kept[movers] = field
         self.is_waiting[movers] = ~before.idle
 
@@ -117,4 +107,4 @@ class Waiting:
         outcomes = outcomes._replace(
             reward=np.where(valid, outcomes.reward, 0), done=outcomes.done & valid, valid=valid
         )
-        return Decisions(*self.kept), outcomes
+        return self.kept, outcomes

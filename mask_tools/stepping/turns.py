@@ -30,7 +30,7 @@ class Turns(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.game.reset(seed=seed)
-        self.playing: set[int] = set()  # those whose last decision awaits its outcome
+        self.playing: set[int] = set()  # those whose last move awaits its outcome
         obs, _, _, _, info = self.turn()
         return obs, info
 

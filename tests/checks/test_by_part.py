@@ -51,3 +51,10 @@ def test_linear_constraints_get_their_adapter():
     command, report = diagnose("benchmark.tasks.linear:Blend")
     assert command.endswith("--env-wrapper mask_tools:LinearConstraints") and "were refused" in report
     assert run(command, steps=64)["eval_return_mean"] > 0
+
+
+def test_masks_that_allow_a_wait_are_confirmed_with_one_note_that_says_so(monkeypatch):
+    monkeypatch.setattr(experiment, "DEPTH", 8)
+    _, report = diagnose("envs:Harvest-v0")
+    assert all(f"experiment: with the mask of part {part} as given" in report for part in range(3))
+    assert report.count("note") == 1 and "right for a wait or a pass. If it is illegal, the mask of part 1" in report

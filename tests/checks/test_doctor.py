@@ -32,6 +32,7 @@ QUICK |= {"num_minibatches": 2}
 def briefly(tmp_path, monkeypatch):
     monkeypatch.setattr(random_play, "STEPS", 90)
     monkeypatch.setattr(random_play, "SECONDS", math.inf)
+    monkeypatch.setattr(experiment, "STATES", 12)
     monkeypatch.setattr(experiment, "SECONDS", 60)  # so that a busy machine gathers the same evidence
     monkeypatch.chdir(tmp_path)
 

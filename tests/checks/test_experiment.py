@@ -11,7 +11,8 @@ from test_doctor import briefly, diagnose, run  # noqa: F401
 
 from benchmark import random_faults
 from mask_tools import HotSeat, Versus, doctor, play
-from mask_tools.checks.experiment import Try, weigh
+from mask_tools.checks import experiment
+from mask_tools.checks.experiment import STATES, Try, weigh
 from mask_tools.checks.plan import Plan, Refusal
 from mask_tools.checks.readings import Reading
 from mask_tools.errors import InputError, refuse_repeated_wrappers
@@ -47,7 +48,7 @@ def test_the_plain_command_of_that_doubt_is_the_control():
 
 
 @pytest.mark.parametrize("source", ["method:taken_mask", "info:taken"])
-def test_a_copy_that_gives_no_mask_is_refused_and_not_inverted_into_one_that_allows_all(source):
+def test_an_env_that_gives_no_mask_is_refused_and_not_inverted_into_one_that_allows_all(source):
     wrapper = f'mask_tools:BatchMaskInInfo{{"source": "{source}", "invert": true}}'
     command = Plan("suspects:one_forgets", "{}", (wrapper,)).command()
     assert learns_legally(command, env_kwargs='{"forgets": false}')
@@ -56,7 +57,7 @@ def test_a_copy_that_gives_no_mask_is_refused_and_not_inverted_into_one_that_all
     assert Bays.illegal == 0
 
 
-def test_the_doctor_names_a_copy_that_gives_no_mask():
+def test_the_doctor_names_an_env_that_gives_no_mask():
     with pytest.raises(Refusal, match="holds nothing"):
         diagnose("suspects:one_forgets", mask_source="method:taken_mask")
 
@@ -174,7 +175,8 @@ def test_evidence_needs_four_states_and_hardly_any_against():
 
 
 @pytest.mark.parametrize("number", range(0, 500, 32))
-def test_a_random_env_trains_legally_or_is_warned_of_refused_or_named(number):
+def test_a_random_env_trains_legally_or_is_warned_of_refused_or_named(number, monkeypatch):
+    monkeypatch.setattr(experiment, "STATES", STATES)  # as many as a user gets
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert not random_faults.is_wrong(number, random_faults.outcome(number))

@@ -14,7 +14,7 @@ from envs.tictactoe import TicTacToe
 from extras import alphazero_mask as alphazero
 from mask_tools import InputError, OpenSpiel, make_env
 from mask_tools.checks.plan import SELF_PLAY, Plan
-from mask_tools.checks.search import with_search
+from mask_tools.doctor import with_search
 from mask_tools.play import match
 from mask_tools.searching.copies import copy_of
 
