@@ -140,21 +140,20 @@ def readings_of(part: Part) -> list[Reading]:
     return [PartReading(name), PartReading(name, late=True), *inverted]
 
 
-def states_at(replays: Replays, player: ByPart, seed: int, depth: int) -> Iterator[tuple[State, Walk]]:
+def states_at(replays: Replays, player: ByPart, seed: int, depth: int, attempt: int) -> Iterator[tuple[State, Walk]]:
     """The same state again and again, with the same legal action, if the env repeats itself."""
     while state := replays.state_at(seed, depth):
-        yield state, player.walk(state, partial(draw_part, np.random.default_rng([seed, 2])))
+        yield state, player.walk(state, partial(draw_part, np.random.default_rng([seed, 2, attempt])))
 
 
-def try_part(replays: Replays, player: ByPart, part: Part, seed: int, depth: int) -> list[Try]:
+def try_part(replays: Replays, player: ByPart, part: Part, seed: int, depth: int, attempt: int) -> list[Try]:
     """From one state, sends actions that differ in one part, which is allowed in some and forbidden in others."""
     rng = np.random.default_rng([seed, 3])
     plain, late, *inverted = readings_of(part)
     tries: dict[bytes, tuple[np.ndarray, Try]] = {}
     next_bounds = []  # after the same prefix
-    for draw, (state, usual) in zip(
-        (draw_part, draw_forbidden) * experiment.TRIES, states_at(replays, player, seed, depth)
-    ):
+    states = states_at(replays, player, seed, depth, attempt)
+    for draw, (state, usual) in zip((draw_part, draw_forbidden) * experiment.TRIES, states):
         bounds, before = usual.bounds[:, part.columns], fingerprint(state)
         value = draw(rng, part, bounds)
         allowed = {plain: allows(bounds, value)} | {reading: not allows(bounds, value) for reading in inverted}
@@ -174,7 +173,7 @@ def try_part(replays: Replays, player: ByPart, part: Part, seed: int, depth: int
 
 def try_edges(replays: Replays, player: ByPart, part: Part, seed: int, depth: int) -> str:
     """The cause, if the env refuses an amount that is only just within its bounds, as random play would seldom find."""
-    for unit, (state, usual) in zip((0.5, EDGE, 1 - EDGE), states_at(replays, player, seed, depth)):
+    for unit, (state, usual) in zip((0.5, EDGE, 1 - EDGE), states_at(replays, player, seed, depth, attempt=0)):
         low, high = usual.bounds[:, part.columns]
         try:
             advance(state, player.to_env(player.with_value(state, usual, part, low + unit * (high - low))))
@@ -194,7 +193,11 @@ def findings(player: ByPart, numbers: list[int], replays: Replays) -> Iterator[t
             part = player.parts.parts[number]
             depth = int(np.random.default_rng([seed, number]).integers(len(states)))
             fault = "" if part.actions else try_edges(replays, player, part, seed, depth)
-            yield number, try_part(replays, player, part, seed, depth), fault
+            for attempt in range(3):  # in an action that waits, no part makes a difference, so another is drawn
+                tries = try_part(replays, player, part, seed, depth, attempt)
+                if not all(each.still for each in tries):
+                    break
+            yield number, tries, fault
 
 
 def gather_by_part(plan: Plan, player: ByPart) -> list[Evidence]:

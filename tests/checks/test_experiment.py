@@ -64,7 +64,8 @@ def test_the_doctor_names_an_env_that_gives_no_mask():
 
 @pytest.mark.parametrize("reaction", ["penalty", "one"])
 @pytest.mark.parametrize("name", ["Bays", "many_bays"])
-def test_a_late_mask_is_named(name, reaction):
+def test_a_late_mask_is_named(name, reaction, monkeypatch):
+    monkeypatch.setattr(experiment, "STATES", STATES)
     with pytest.raises(Refusal, match="a step late"):
         diagnose(f"suspects:{name}", kwargs={"fault": "late", "reaction": reaction})
 
