@@ -9,10 +9,9 @@ It adds a saved view to the project, and changes no other.
 from dataclasses import dataclass
 from pathlib import Path
 
-import tyro
 import wandb
 
-from mask_tools.errors import InputError, errors_as_messages
+from mask_tools.errors import InputError, run_program
 from mask_tools.optional import needs_extra
 from mask_tools.studies.names import wandb_name
 
@@ -87,5 +86,4 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        main(tyro.cli(Args, description=__doc__))
+    run_program(main, Args, __doc__)

@@ -1,9 +1,12 @@
 """The errors that name a cause for the user, and how the command line shows them."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
+from typing import Any
+
+import tyro
 
 DOCTOR = (
     "`python -m mask_tools.doctor --env-id ...` examines an env and gives the command that trains it. "
@@ -46,8 +49,15 @@ def errors_as_messages() -> Iterator[None]:
         sys.exit(as_message(error))
 
 
+def run_program(main: Callable[[Any], object], args_class: type, description: str | None) -> None:
+    """Calls `main` with the command line's flags."""
+    with errors_as_messages():
+        refuse_repeated_wrappers()
+        main(tyro.cli(args_class, description=description))
+
+
 def show_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    """A `sys.excepthook` that does the same for the rest of a program."""
+    """A `sys.excepthook` that shows an InputError without a traceback, for the rest of a program."""
     if isinstance(error, InputError):
         print(as_message(error), file=sys.stderr)
     else:

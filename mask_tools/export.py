@@ -7,28 +7,26 @@ The file takes a batch of raw observations and their masks or bounds, and gives 
 actions are compared with those of the script's own `load` in random states.
 """
 
-import importlib.util
-import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import tyro
 
-from mask_tools.errors import InputError, errors_as_messages
+from mask_tools.errors import InputError, run_program
 from mask_tools.evaluating.player import can_sample
 from mask_tools.exporting import files
 from mask_tools.exporting.examples import Examples, examples
 from mask_tools.exporting.policy import FilePolicy
-from mask_tools.files import replacing
+from mask_tools.files import write_file
+from mask_tools.importing import INSTALLED, import_file
 from mask_tools.inlining.plumbing import UPGRADE
 from mask_tools.runs.checkpoints import read_checkpoint
+from mask_tools.runs.flags import env_keywords
 from mask_tools.runs.origin import script_copies
 from mask_tools.stepping.making import make_env, wrap
-from mask_tools.studies.scripts import INSTALLED, outline
+from mask_tools.studies.scripts import outline
 
 NOTES = {
     "prefix": "the action as it is chosen so far, and then any numbers",
@@ -67,27 +65,10 @@ def our_script(name: str, run_dir: Path) -> Path:
     return ours[0]
 
 
-def import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("exported_script", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise InputError(f"--script {path} is no Python file")
-    sys.path.append(str(path.parent))  # for what it imports from beside itself
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except ImportError as error:
-        raise InputError(f"cannot import --script {path}: {error}. {UPGRADE}") from error
-    return module
-
-
 def env_of(args: Args) -> Any:
     if not args.env_id:
         return None
-    try:
-        kwargs = dict(json.loads(args.env_kwargs))
-    except (TypeError, ValueError):
-        raise InputError(f"--env-kwargs takes a JSON object, not {args.env_kwargs}") from None
-    env = make_env(args.env_id, kwargs, num_envs=1, seed=0)
+    env = make_env(args.env_id, env_keywords(args.env_kwargs), num_envs=1, seed=0)
     for wrapper in args.env_wrapper:
         env = wrap(env, wrapper)
     return env
@@ -113,7 +94,10 @@ def main(args: Args) -> None:
     if args.out.suffix not in (".pt2", ".onnx"):
         raise InputError(f"--out must end in .pt2 or .onnx, not {args.out.name}")
     name = read_checkpoint(args.run_dir, lazy=True, best=args.best)["script"]
-    script = import_file(args.script or our_script(name, args.run_dir))
+    try:
+        script = import_file(args.script or our_script(name, args.run_dir))
+    except ImportError as error:
+        raise InputError(f"cannot import --script {args.script}: {error}. {UPGRADE}") from error
     policy = script.load(args.run_dir, env_of(args), args.best)
     states = examples(policy, greedy=args.greedy or policy.greedy or not can_sample(policy.agent))
 
@@ -122,18 +106,14 @@ def main(args: Args) -> None:
     is_onnx = args.out.suffix == ".onnx"
     content = files.as_onnx(module, example, list(states.outputs)) if is_onnx else files.as_pt2(module, example)
     compare(files.onnx_runner(content) if is_onnx else files.pt2_runner(content), states)
-    with replacing(args.out) as draft:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
+    write_file(args.out, content)
 
-    print(
-        f"{args.out} gives the policy's actions in {len(states.outputs['action'])} random states. Its inputs, in order:"
-    )
+    count = len(states.outputs["action"])
+    print(f"{args.out} gives the policy's actions in {count} random states. Its inputs, in order:")
     for name, x in example.items():
         note = f": {NOTES[name]}" if name in NOTES and name in states.others else ""
         print(f"  {name}: {x.dtype} ({', '.join(['batch', *map(str, x.shape[1:])])}){note}")
 
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        main(tyro.cli(Args, description=__doc__))
+    run_program(main, Args, __doc__)

@@ -6,27 +6,24 @@
 A player is random, human, module:function, or a saved run as MODULE:RUN_DIR.
 """
 
-import json
-import math
 import secrets
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import tyro
 from pettingzoo import AECEnv
+from scipy.stats import binomtest
 
 from mask_tools.adapters.players import Player, PlayError, Policy, Seat
-from mask_tools.errors import errors_as_messages, refuse_repeated_wrappers
+from mask_tools.errors import run_program
 from mask_tools.human import Human
+from mask_tools.runs.flags import env_keywords
 from mask_tools.stepping.making import make_env, seed_globals, wrap
 
 OUTCOMES = ("win", "draw", "loss")
-Z = NormalDist().inv_cdf(0.975)  # for 95% intervals
 
 
 @dataclass
@@ -55,15 +52,10 @@ class Game(NamedTuple):
     cut: bool
 
 
-def wilson_interval(count: int, games: int) -> tuple[float, float]:
-    """For a share. Unlike the normal approximation, it holds up at shares near 0 and 1."""
-    centre = (count + Z**2 / 2) / (games + Z**2)
-    radius = Z * math.sqrt(count * (games - count) / games + Z**2 / 4) / (games + Z**2)
-    return max(centre - radius, 0.0), min(centre + radius, 1.0)
-
-
 @dataclass
 class Results:
+    """The first player's games in a match. An outcome is "win", "draw" or "loss", and `str` gives a table."""
+
     games: list[Game]
 
     def count(self, outcome: str) -> int:
@@ -73,7 +65,8 @@ class Results:
         return self.count(outcome) / len(self.games)
 
     def interval(self, outcome: str) -> tuple[float, float]:
-        return wilson_interval(self.count(outcome), len(self.games))
+        """Wilson's 95% interval for that rate. Unlike the normal approximation, it holds up near 0 and 1."""
+        return binomtest(self.count(outcome), len(self.games)).proportion_ci(method="wilson")
 
     def by_seat(self) -> dict[Any, "Results"]:
         seats = dict.fromkeys(game.seat for game in self.games)
@@ -217,10 +210,7 @@ def main(args: Args) -> Results:
         seed = secrets.randbits(31) if "human" in args.players else 1
     torch.set_num_threads(1)  # one observation at a time runs slower on more
     seed_globals(seed % 2**32)  # for games and players that draw from the global generators
-    try:
-        kwargs = dict(json.loads(args.env_kwargs).items()) | ({"render_mode": "ansi"} if args.render else {})
-    except (ValueError, AttributeError):
-        raise PlayError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {args.env_kwargs}""") from None
+    kwargs = env_keywords(args.env_kwargs) | ({"render_mode": "ansi"} if args.render else {})
     game = make_env(args.env_id, kwargs, num_envs=1, seed=seed)
     for wrapper in args.env_wrapper:
         game = wrap(game, wrapper)
@@ -235,6 +225,4 @@ def main(args: Args) -> Results:
 
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        refuse_repeated_wrappers()
-        main(tyro.cli(Args, description=__doc__))
+    run_program(main, Args, __doc__)

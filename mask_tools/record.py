@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import tyro
 
-from mask_tools.errors import InputError, errors_as_messages, refuse_repeated_wrappers
+from mask_tools.errors import InputError, run_program
 from mask_tools.files import replacing
 from mask_tools.imitating.logs import entry_names
 from mask_tools.imitating.players import LivePlayer, raw_observations
@@ -44,12 +43,12 @@ class Args:
 
 def record(envs: Envs, player: LivePlayer, episodes: int) -> dict[str, np.ndarray]:
     """The arrays of a log. Of a batched env whose size is fixed, they hold the first env's episodes."""
-    entries = entry_names(envs.form)
-    rows: list[dict[str, Any]] = []
+    keys = entry_names(envs.form)
+    steps: list[dict[str, Any]] = []
     ended: list[dict[str, Any]] = []
     while len(ended) < episodes:
         obs = raw_observations(envs)[0]
-        row = {array: as_array(pick(obs, entry) if entry else obs).copy() for array, entry in entries.items()}
+        entry = {array: as_array(pick(obs, key) if key else obs).copy() for array, key in keys.items()}
         labels = player.label(envs)
         mask, action = as_array(labels.mask[0]), as_array(labels.action[0])
         step = envs.step(labels.action)
@@ -57,11 +56,11 @@ def record(envs: Envs, player: LivePlayer, episodes: int) -> dict[str, np.ndarra
         envs.episodes.clear()
         ended += own
         if step.valid[0]:
-            row |= {"mask": mask, "action": envs.form.to_env(action, mask)}
-            rows.append(row | {"reward": step.reward[0].item(), "done": bool(own)})
+            entry |= {"mask": mask, "action": envs.form.to_env(action, mask)}
+            steps.append(entry | {"reward": step.reward[0].item(), "done": bool(own)})
         if own and own[0]["cut"] and envs.batched:  # which would play on
             envs.restart([envs.args.seed, len(ended), TRAINING], own[0]["length"])
-    arrays = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    arrays = {name: np.array([entry[name] for entry in steps]) for name in steps[0]}
     if any(episode["cut"] for episode in ended):
         del arrays["reward"]
     return arrays
@@ -82,10 +81,8 @@ def main(args: Args) -> None:
         arrays: dict[str, Any] = record(envs, LivePlayer(args.player, envs), args.episodes)
         np.savez_compressed(draft, **arrays)
     mean = f"the mean return is {arrays['reward'].sum() / args.episodes:.4g}" if "reward" in arrays else "some were cut"
-    print(f"{args.out} holds {len(arrays['action']):,} decisions of {args.episodes:,} episodes, and {mean}")
+    print(f"{args.out} holds {len(arrays['action']):,} steps of {args.episodes:,} episodes, and {mean}")
 
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        refuse_repeated_wrappers()
-        main(tyro.cli(Args, description=__doc__))
+    run_program(main, Args, __doc__)

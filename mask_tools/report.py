@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tyro
 
-from mask_tools.errors import InputError, errors_as_messages
+from mask_tools.errors import InputError, run_program
 from mask_tools.optional import needs_extra
 from mask_tools.studies.grid import WINDOW
 from mask_tools.studies.names import file_name
@@ -82,5 +82,4 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    with errors_as_messages():
-        main(tyro.cli(Args, description=__doc__))
+    run_program(main, Args, __doc__)

@@ -17,7 +17,8 @@ from pathlib import Path
 import tyro
 
 from mask_tools.errors import InputError, errors_as_messages
-from mask_tools.inlining.plumbing import ROOT, Plumbing
+from mask_tools.importing import INSTALLED
+from mask_tools.inlining.plumbing import Plumbing
 from mask_tools.inlining.source import Import, Source, imports_in
 
 FLOORS = {"gymnasium": ">=1.3", "numpy": ">=2", "pettingzoo": ">=1.27", "torch": ">=2.6", "tyro": ">=1"}
@@ -76,7 +77,7 @@ def standalone(path: Path) -> str:
     try:
         script = Source(path)
     except FileNotFoundError:
-        raise InputError(f"there is no {path}. Our own scripts are in {ROOT}") from None
+        raise InputError(f"there is no {path}. Our own scripts are in {INSTALLED}") from None
     except (OSError, SyntaxError, UnicodeError) as error:
         raise InputError(f"cannot read {path} as Python: {error}") from error
     if not script.tree.body:

@@ -21,7 +21,7 @@ from typing import Literal
 
 import tyro
 
-from mask_tools.errors import InputError, errors_as_messages
+from mask_tools.errors import InputError, run_program
 from mask_tools.optional import needs_extra
 from mask_tools.studies.grid import Key, Row, Trial, read_study
 from mask_tools.studies.launch import Launch
@@ -112,8 +112,7 @@ if __name__ == "__main__":
         if signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
             signal.signal(signum, signal.default_int_handler)
     try:
-        with errors_as_messages():
-            main(tyro.cli(Args, description=__doc__))
+        run_program(main, Args, __doc__)
     except OSError as error:
         sys.exit(f"error: {error}. If the folder is full or read-only, choose another --runs-dir or --results")
     except KeyboardInterrupt:

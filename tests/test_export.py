@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cache
 
 import gymnasium as gym
 import numpy as np
@@ -31,8 +32,9 @@ from scripts import (
     each,
 )
 from torch.distributions import Beta, Categorical, Normal
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-from mask_tools import InputError, export, make_env, read_checkpoint
+from mask_tools import InputError, LinearConstraints, export, make_env, read_checkpoint
 from mask_tools.exporting import examples, files, inputs
 from mask_tools.exporting.noise import Noise
 
@@ -72,8 +74,9 @@ def in_a_users_process(path):
 
 
 @pytest.fixture(autouse=True)
-def fewer_states(monkeypatch):
+def quicker(monkeypatch, operators=cache(ONNXRegistry.from_torchlib)):  # noqa: B008
     monkeypatch.setattr(examples, "MOST_STATES", 100)
+    monkeypatch.setattr(ONNXRegistry, "from_torchlib", operators)  # torch would list them anew for each file
 
 
 def exported(run_dir, suffix=".pt2", **flags):
@@ -355,6 +358,33 @@ def test_parts_of_every_kind_are_one_flat_action(tmp_path):
     given["mask"] = np.array([[1, 0, 0, 0, 1], [0, 0, 0, 0, 0]], bool)
     given["low"] = given["high"] = np.array([[1.0, 2, -3], [0, 0, -0.1]])
     assert exported(tmp_path)(given)[0].tolist() == [[1, 2, -1, 6, -3], [7, 8, 0, 5, -0.1]]
+
+
+class Fund(gym.Env):
+    """Three shares sum to 1, and the first is at most half of the second."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Box(0, np.inf, (3,))
+    reset, step = Assorted.reset, Assorted.step
+
+    def action_constraints(self):
+        return {"A_eq": [[1, 1, 1]], "b_eq": [1], "A_ub": [[2, -1, 0]], "b_ub": [0]}
+
+
+def test_under_linear_constraints_a_file_takes_each_amounts_interval_and_its_action_meets_them(tmp_path):
+    PPO_BOUNDED.train(tmp_path, "test_export:Fund", env_wrapper=("mask_tools:LinearConstraints",), eval_episodes=0)
+    run, env = exported(tmp_path), LinearConstraints(Fund())
+    obs, _ = env.reset()
+    action, low, high = np.zeros((3, 3))
+    for k in range(3):
+        low[k], high[k] = env.conditional_action_mask(tuple(action[:k, None]))
+        given = {"obs": obs, "prefix": action, "prefix_count": k, "low": low, "high": high}
+        [[action]] = run({name: np.array([x]) for name, x in given.items()})
+    assert action.sum() == pytest.approx(1) and 0 < 2 * action[0] <= action[1] and action[2] > 0
+    assert action == pytest.approx(np.ravel(PPO_BOUNDED.module.load(tmp_path)(obs, env.conditional_action_mask)))
+
+    with pytest.raises(InputError, match="trained on other spaces"):  # the env alone, without its adapter
+        exported(tmp_path, env_id="test_export:Fund")
 
 
 def train_edited(tmp_path, old, new):

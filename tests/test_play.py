@@ -15,7 +15,7 @@ from scripts import ROOT, SELFPLAY
 from envs.cards import CardsAEC
 from mask_tools.adapters.players import PlayError
 from mask_tools.errors import InputError
-from mask_tools.play import Args, main, match, wilson_interval
+from mask_tools.play import Args, Game, Results, main, match
 
 ZERO = "play_toys:always_zero"
 ONE = "play_toys:always_one"
@@ -32,7 +32,8 @@ def typed(monkeypatch):
 
 @pytest.mark.parametrize(("count", "games"), [(0, 1), (0, 20), (7, 20), (20, 20), (801, 1000)])
 def test_the_interval_ends_where_the_count_is_1_96_standard_deviations_away(count, games):
-    low, high = wilson_interval(count, games)
+    played = [Game(0, "win" if i < count else "loss", 0.0, "", False) for i in range(games)]
+    low, high = Results(played).interval("win")
     assert count - games * low == pytest.approx(1.96 * np.sqrt(games * low * (1 - low)), abs=1e-3)
     assert games * high - count == pytest.approx(1.96 * np.sqrt(games * high * (1 - high)), abs=1e-3)
     assert low < high

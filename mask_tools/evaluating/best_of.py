@@ -13,16 +13,13 @@ from torch import Tensor
 from mask_tools.errors import InputError
 from mask_tools.evaluating.episodes import Arena, Plays, Scores, rank_of, summarise
 from mask_tools.evaluating.player import Player, in_eval_mode
-from mask_tools.files import replacing
+from mask_tools.files import write_file
 from mask_tools.reading.arrays import as_array
 from mask_tools.stepping.envs import EVALUATION, TRAINING, Envs
 from mask_tools.stepping.making import global_generators_kept
 from mask_tools.stepping.stepper import Episode
 
-NOT_THE_SAME = (
-    "--eval-best-of needs the same problem after the same reset(seed=...), but {}. Let the env draw everything from "
-    "self.np_random, and carry nothing over from earlier episodes"
-)
+DIFFERENCES = {"start": "its first observations differ", "return": "the same actions earned different returns"}
 
 
 class FirstLegal:
@@ -51,18 +48,21 @@ def attempt(envs: Envs, first: int, count: int, player: Plays, number: int = 0) 
     return [ended[i] | {"start": starts[i], "actions": taken[: ended[i]["length"], i]} for i in range(count)]
 
 
-def require_same(episodes: list[Episode], others: list[Episode], key: str, complaint: str) -> None:
+def require_same(episodes: list[Episode], others: list[Episode], key: str) -> None:
     for one, other in zip(episodes, others):
         if np.shape(one[key]) != np.shape(other[key]) or not np.allclose(one[key], other[key], 1e-9, 0):
-            raise InputError(NOT_THE_SAME.format(complaint))
+            raise InputError(
+                f"--eval-best-of needs the same problem after the same reset(seed=...), but {DIFFERENCES[key]}. Let "
+                "the env draw everything from self.np_random, and carry nothing over from earlier episodes"
+            )
 
 
 def require_same_problems(envs: Envs) -> None:
     """Before training, so that a refusal wastes none. The envs then start as they would have."""
     step = envs.global_step
     once, again = (attempt(envs, 0, envs.num_envs, FirstLegal()) for _ in range(2))
-    require_same(once, again, "start", "its first observations differ")
-    require_same(once, again, "return", "the same actions earned different returns")
+    require_same(once, again, "start")
+    require_same(once, again, "return")
     envs.global_step = step
     envs.restart([envs.args.seed, step, TRAINING])
 
@@ -81,7 +81,7 @@ def evaluate_best_of(agent: Any, arena: Arena, attempts: int) -> Scores:
             leaders = attempt(envs, first, count, player)
             for number in range(1, attempts):
                 rivals = attempt(envs, first, count, player, number)
-                require_same(leaders, rivals, "start", "its first observations differ")
+                require_same(leaders, rivals, "start")
                 leaders = [max(pair, key=lambda episode: rank_of([episode])) for pair in zip(leaders, rivals)]
             best += leaders
             for env, episode in enumerate(leaders):
@@ -92,6 +92,5 @@ def evaluate_best_of(agent: Any, arena: Arena, attempts: int) -> Scores:
     files = [value for value in kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
     hashes = {file: hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files}  # to notice a later edit
     made_by = {"env_id": args.env_id, "env_kwargs": kwargs, "sha256": hashes, "num_envs": envs.num_envs}
-    with replacing(Path(args.run_dir or "", "best_episodes.json")) as draft:
-        draft.write_text(json.dumps(made_by | {"episodes": kept}), "utf-8")
+    write_file(Path(args.run_dir or "", "best_episodes.json"), json.dumps(made_by | {"episodes": kept}))
     return summarise(best, args.log_info, "eval_best_of")

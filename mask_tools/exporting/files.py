@@ -37,9 +37,12 @@ def traced(module: nn.Module, example: Arrays) -> torch.export.ExportedProgram:
 
 def as_pt2(module: nn.Module, example: Arrays) -> bytes:
     file = io.BytesIO()
-    # With no table, this only inlines the no_grad blocks, which torch 2.6 writes but cannot read in a new process.
     with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
-        torch.export.save(traced(module, example).run_decompositions({}), file)
+        program = traced(module, example)
+        # Torch 2.6 writes a no_grad block but cannot read it in a new process. With no table, this only inlines it.
+        if any(node.target is torch.ops.higher_order.wrap_with_set_grad_enabled for node in program.graph.nodes):
+            program = program.run_decompositions({})
+        torch.export.save(program, file)
     return file.getvalue()
 
 

@@ -65,10 +65,14 @@ class Limits:
         """An observation, the file's inputs for what is legal, and the arguments of `load`'s policy for the same."""
         raise NotImplementedError
 
-    def for_agent(self, given: Inputs) -> Any:
-        raise NotImplementedError
+    def legal(self, given: Inputs) -> Tensor:
+        """The whole action's mask or bounds, from the file's inputs."""
+        return given["mask"]
 
-    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
+    def for_agent(self, legal: Tensor) -> Any:
+        return legal
+
+    def to_env(self, action: Tensor, legal: Tensor, is_sound: Tensor) -> Tensor:
         """From what `Agent.act` gave. `is_sound`, (batch, 1), is False for an observation with NaN or infinity."""
         raise NotImplementedError
 
@@ -91,12 +95,9 @@ class Mask(Limits):
         obs = random_obs(self.form.observation_space, items, rng)
         return obs, {"mask": mask}, [indices if actions.mask_indices else mask]
 
-    def for_agent(self, given: Inputs) -> Any:
-        return given["mask"]
-
-    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
+    def to_env(self, action: Tensor, legal: Tensor, is_sound: Tensor) -> Tensor:
         actions = self.form.actions
-        return or_minus_one(actions, action, given["mask"] & is_sound) + torch.tensor(actions.start.tolist())
+        return or_minus_one(actions, action, legal & is_sound) + torch.tensor(actions.start.tolist())
 
 
 class ConditionalMask(Mask):
@@ -112,20 +113,17 @@ class ConditionalMask(Mask):
         forced = np.where(is_chosen, one_hot(prefix, np.array(actions.nvec)), inputs["mask"])
         return obs, {"prefix": prefix + actions.start, "prefix_count": np.array(count)} | inputs, [forced]
 
-    def parts(self, given: Inputs) -> list[Tensor]:
+    def legal(self, given: Inputs) -> Tensor:
         parts = list(given["mask"].split(self.form.nvec, -1))
         for k, start in enumerate(self.form.actions.start.tolist() if self.form.asks else []):
             count = given["prefix_count"][:, None]
             chosen = given["prefix"][:, k, None] - start == torch.arange(self.form.nvec[k])
             parts[k] = (chosen & (k < count)) | (or_first(parts[k], k > count) & (k >= count))
-        return parts
+        return torch.cat(parts, -1)
 
-    def for_agent(self, given: Inputs) -> Any:
-        parts = self.parts(given)
+    def for_agent(self, legal: Tensor) -> Any:
+        parts = legal.split(self.form.nvec, -1)
         return lambda prefix: parts[prefix.shape[1]]
-
-    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
-        return super().to_env(action, {"mask": torch.cat(self.parts(given), -1)}, is_sound)
 
 
 class EveryUnit(TorchFunctionMode):
@@ -146,18 +144,18 @@ class TeamMasks(Limits):
         unit = self.form.actions.unit
         num_units = self.form.observations.num_units
         mask = np.zeros(self.form.actions.shape, bool)
-        for row in rng.integers(num_units, size=min(num_units, 8)):  # so that some are idle
-            mask[row] = random_mask(unit, unit.size, rng)
+        for index in rng.integers(num_units, size=min(num_units, 8)):  # so that some are idle
+            mask[index] = random_mask(unit, unit.size, rng)
         return random_obs(self.form.observation_space, 0, rng), {"mask": mask}, [mask]
 
-    def for_agent(self, given: Inputs) -> Any:
+    def legal(self, given: Inputs) -> Tensor:
         """An idle unit gets the first value of each component, as it does from `load`."""
         is_idle = ~given["mask"].any(-1, keepdim=True)
         parts = given["mask"].split(self.form.nvec, -1)
         return torch.cat([or_first(part, is_idle if k == 0 else True) for k, part in enumerate(parts)], -1)
 
-    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
-        action = or_minus_one(self.form.actions.unit, action, self.for_agent(given) & is_sound[..., None])
+    def to_env(self, action: Tensor, legal: Tensor, is_sound: Tensor) -> Tensor:
+        action = or_minus_one(self.form.actions.unit, action, legal & is_sound[..., None])
         return action.flatten(1) + torch.tensor(self.form.action_space.start.ravel().tolist())
 
     def deciders(self, inputs: Arrays) -> np.ndarray:
@@ -169,11 +167,11 @@ class Bounds(Limits):
         low, high = random_bounds(self.form.action_space, rng)
         return random_obs(self.form.observation_space, 0, rng), {"low": low, "high": high}, [low, high]
 
-    def for_agent(self, given: Inputs) -> Any:
+    def legal(self, given: Inputs) -> Tensor:
         return torch.stack([given[side].reshape(given[side].shape[0], -1) for side in ("low", "high")], 1)
 
-    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
-        return inside_or_nan(action, self.for_agent(given), is_sound, self.form.action_space)
+    def to_env(self, action: Tensor, legal: Tensor, is_sound: Tensor) -> Tensor:
+        return inside_or_nan(action, legal, is_sound, self.form.action_space)
 
     def as_output(self, action: Any) -> np.ndarray:
         return np.asarray(action, np.float64)
@@ -206,7 +204,7 @@ class MixedParts(Limits):
         inputs |= dict(zip(["low", "high"], np.hstack(bounds))) if bounds else {}
         return random_obs(self.form.observation_space, 0, rng), inputs, [lambda prefix: answers[len(prefix)]]
 
-    def for_agent(self, given: Inputs) -> Any:
+    def legal(self, given: Inputs) -> Tensor:
         """As `reading.parts` lays it out. What is not an amount of the action is a value of a one-hot."""
         is_amount = self.form.parts.is_amount
         sides = [torch.stack([given["low"], given["high"]], 1)] if "low" in given else []
@@ -225,10 +223,10 @@ class MixedParts(Limits):
         chosen = torch.where(torch.tensor(is_amount.tolist()), chosen, is_chosen.double())
         return torch.where((places < given["prefix_count"][:, None])[:, None], chosen[:, None], bounds)
 
-    def to_env(self, action: Tensor, given: Inputs, is_sound: Tensor) -> Tensor:
-        bounds, values = self.for_agent(given), []
+    def to_env(self, action: Tensor, legal: Tensor, is_sound: Tensor) -> Tensor:
+        values = []
         for part in self.form.parts.parts:
-            own, own_bounds = action[:, part.columns], bounds[..., part.columns]
+            own, own_bounds = action[:, part.columns], legal[..., part.columns]
             if actions := part.actions:
                 choice = torch.stack([hot.float().argmax(-1) for hot in own.split(actions.nvec, -1)], -1)
                 choice = or_minus_one(actions, choice, (own_bounds[:, 1] > 0) & is_sound)

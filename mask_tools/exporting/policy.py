@@ -31,11 +31,12 @@ class FilePolicy(nn.Module):
         seat = given["seat"] + 1 if "seat" in given else torch.zeros(obs.shape[0], dtype=torch.long)
         player = Player(self.agent, self.form, greedy="noise" not in given)
         player.memory = given.get("memory")
+        legal = self.limits.legal(given)
         with Noise(given["noise"].flatten(0, -2)) if "noise" in given else nullcontext(), self.limits.tracing():
-            action = player(obs, self.limits.for_agent(given), seat)
+            action = player(obs, self.limits.for_agent(legal), seat)
 
         is_sound = (obs.reshape(obs.shape[0], -1).float().abs() < 2.0**63).all(-1, keepdim=True)
-        action = self.limits.to_env(action, given, is_sound)
+        action = self.limits.to_env(action, legal, is_sound)
         if self.form.action_space.shape is not None:  # an action of parts stays flat
             action = action.reshape(-1, *self.form.action_space.shape)
         return action if player.memory is None else (action, player.memory)

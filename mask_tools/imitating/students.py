@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
@@ -10,16 +9,18 @@ from copy import copy
 from dataclasses import dataclass, fields, make_dataclass
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar, Self
 
 from tyro.conf import Suppress
 
 from mask_tools.errors import InputError, show_uncaught
+from mask_tools.importing import import_file
 from mask_tools.runs import args as shared
 from mask_tools.runs.command_line import parse_flags
 
 STUDENTS = "ppo_mask, ppo_full_mask, extras.ppo_per_action, extras.ppo_team_mask, or a copy of one of them"
+
+import_once = cache(import_file)  # so that the classes of a student stay the same objects
 
 
 @dataclass
@@ -67,22 +68,13 @@ def joined(own: Any, script: Any) -> Any:
     return args_class
 
 
-@cache
-def import_file(path: Path) -> ModuleType:
-    spec: Any = importlib.util.spec_from_file_location(f"student_{path.stem}", path)
-    sys.path.append(str(path.parent))  # for what it imports from beside itself
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def import_student(name: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     module = name.removesuffix(".py").replace("/", ".")
     try:
         is_file = name.endswith(".py") and Path(name).is_file()
-        script = import_file(Path(name).resolve()) if is_file else importlib.import_module(module)
+        script = import_once(Path(name).resolve()) if is_file else importlib.import_module(module)
     except (ImportError, TypeError, ValueError) as error:  # the last two for a name that no module could have
         raise InputError(f"cannot import --student {name}: {error}. Give {STUDENTS}") from error
     args, agent = getattr(script, "Args", object), getattr(script, "Agent", None)

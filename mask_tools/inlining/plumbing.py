@@ -2,18 +2,17 @@
 
 import ast
 from functools import cache
-from pathlib import Path
 
 from mask_tools.errors import InputError
+from mask_tools.importing import INSTALLED
 from mask_tools.inlining.source import Import, Source, bound_by, uses_in
 
-ROOT = Path(__file__).parents[2]
 UPGRADE = "If the script is a copy from an earlier release, CHANGELOG.md has the steps that keep it working"
 
 
 @cache
 def read_module(module: str) -> Source:
-    path = ROOT.joinpath(*module.split("."))
+    path = INSTALLED.joinpath(*module.split("."))
     path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     if not path.is_file():
         raise InputError(f"there is no module {module}. {UPGRADE}")

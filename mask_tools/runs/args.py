@@ -1,7 +1,7 @@
 """The flags that scripts share. A script's `Args` derives from the class for the kind of env that it takes."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeVar
 
 from tyro.conf import Suppress
 
@@ -58,6 +58,9 @@ class RunArgs:
     def from_command_line(cls, description: str | None = None) -> Self:
         """Reads the flags. From here on, an InputError ends the program with its message and no traceback."""
         return parse_flags(cls, description)
+
+
+Args = TypeVar("Args", bound=RunArgs)  # a script's own
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Keeps a run's episodes.csv safe to open in a spreadsheet, and in step with its checkpoint."""
 
 import csv
+import re
 import shutil
 import time
 from pathlib import Path
@@ -9,12 +10,11 @@ from typing import Any
 from mask_tools.evaluating.episodes import NUMBER
 from mask_tools.files import replacing
 
+FORMULA = r"'*\s*[=+@-]"  # a spreadsheet would run such text, but not after an apostrophe
+
 
 def as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. After an apostrophe it stays text."""
-    if isinstance(value, NUMBER) or not str(value).lstrip().startswith(("=", "+", "-", "@")):
-        return value
-    return f"'{value}"
+    return value if isinstance(value, NUMBER) or not re.match(FORMULA, str(value)) else f"'{value}"
 
 
 def rewind_episodes(path: Path, step: int, new_columns: list[str]) -> list[str]:

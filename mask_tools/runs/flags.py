@@ -7,6 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mask_tools.errors import InputError
+
 if TYPE_CHECKING:
     from mask_tools.runs.args import RunArgs
 
@@ -19,6 +21,14 @@ def settings(args: "RunArgs") -> dict[str, Any]:
     """The flags as a checkpoint holds them. A value such as a Path, which would not load again, becomes text."""
     plain = json.loads(json.dumps(asdict(args), default=str))
     return {name: tuple(value) if isinstance(getattr(args, name), tuple) else value for name, value in plain.items()}
+
+
+def env_keywords(text: str) -> dict[str, Any]:
+    """Reads --env-kwargs."""
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise InputError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {text}""") from None
 
 
 def env_flags(flags: dict[str, Any]) -> str:

@@ -1,13 +1,11 @@
 """Refuses flags that make no sense, and runs that would not fit in memory, before they cost any time."""
 
-import json
 import math
 import os
 import sys
 from dataclasses import fields, replace
 from importlib.util import find_spec
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -16,10 +14,8 @@ from tqdm import tqdm
 from mask_tools.errors import InputError
 from mask_tools.reading.forms import Form
 from mask_tools.reading.items import ItemSpace
-from mask_tools.runs.args import RunArgs
-from mask_tools.runs.flags import as_flag
-
-Args = TypeVar("Args", bound=RunArgs)
+from mask_tools.runs.args import Args, RunArgs
+from mask_tools.runs.flags import as_flag, env_keywords
 
 MOST_WEIGHTS = 100_000_000  # of one network
 MOST_SIMULATIONS = 100_000  # of one search
@@ -64,10 +60,7 @@ def checked(args: Args) -> Args:
         raise InputError(f"--async-envs starts a process for each env, and at most 1024, not {args.num_envs}")
     if args.capture_video and not find_spec("moviepy"):
         raise InputError("--capture-video needs moviepy: pip install moviepy")
-    try:
-        json.loads(args.env_kwargs).keys()
-    except (ValueError, AttributeError):
-        raise InputError(f"""--env-kwargs takes a JSON object like '{{"size": 9}}', not {args.env_kwargs}""") from None
+    env_keywords(args.env_kwargs)
     return args
 
 

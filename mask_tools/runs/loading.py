@@ -1,7 +1,7 @@
 """Opens a stored run for a script's `load`, and gives its policy."""
 
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from mask_tools.evaluating.probes import require_same_actions
 from mask_tools.evaluating.ranges import RangeWatch
 from mask_tools.reading.arrays import as_array
 from mask_tools.reading.forms import Bounded, Conditional, Info, Mixed, form_of
-from mask_tools.runs.args import RunArgs
+from mask_tools.runs.args import Args
 from mask_tools.runs.checkpoints import load_part, read_checkpoint
 from mask_tools.runs.limits import MOST_SIMULATIONS
 from mask_tools.runs.spaces import from_plain, same_spaces
@@ -21,8 +21,6 @@ from mask_tools.searching.copies import copy_of
 from mask_tools.searching.fairness import require_searchable
 from mask_tools.searching.positions import position_in
 from mask_tools.stepping.making import spaces_of
-
-Args = TypeVar("Args", bound=RunArgs)
 
 
 class SavedRun(Generic[Args]):

@@ -74,10 +74,8 @@ def network(agent: nn.Module, state: State, flags: dict[str, Any]) -> State:
         if f"{child}.std" in old:
             new |= statistics(old, f"{child}.", flags)
             continue
-        if not old and child == "normalise_edges":
-            new |= {name: own[name] for name in names}
-            continue
-        if not old and child in ("seat", "actor_seat", "critic_seat"):  # zeros, so that the seat changes nothing
+        # These start as the identity or as zeros, so that they change nothing.
+        if not old and child in ("normalise_edges", "seat", "actor_seat", "critic_seat"):
             new |= {name: own[name] for name in names}
             continue
         new |= {name: torch.zeros_like(own[name]) for name in names if name.endswith(".edge.weight")}  # of a Graph

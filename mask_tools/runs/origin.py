@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from mask_tools.files import replacing
+from mask_tools.files import write_file
 
 RECORDED_PACKAGES = ("masked-rl", "torch", "numpy", "gymnasium", "pettingzoo", "tyro")
 
@@ -29,8 +29,7 @@ def keep_script(folder: Path, source: bytes, stem: str = "script") -> str:
     if copies and copies[-1].read_bytes() == source:
         return copies[-1].name
     name = f"{stem}-{len(copies) + 1}.py" if copies else f"{stem}.py"
-    with replacing(folder / name) as draft:
-        draft.write_bytes(source)
+    write_file(folder / name, source)
     return name
 
 
@@ -47,6 +46,5 @@ def record_origin(folder: Path, script: str, words: list[str], **more: object) -
         "versions": versions,
     }
     path = folder / "origin.jsonl"
-    with replacing(path) as draft:
-        earlier = path.read_text("utf-8") if path.exists() else ""
-        draft.write_text(earlier + json.dumps(start | more) + "\n", "utf-8")
+    earlier = path.read_text("utf-8") if path.exists() else ""
+    write_file(path, earlier + json.dumps(start | more) + "\n")

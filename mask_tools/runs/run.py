@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self
 
 import torch
 
@@ -19,8 +19,8 @@ from mask_tools.evaluating.best_of import evaluate_best_of, require_same_problem
 from mask_tools.evaluating.evaluation import Evaluation, Evaluator
 from mask_tools.evaluating.opponent import Opponent
 from mask_tools.evaluating.probes import Probes, require_same_actions
-from mask_tools.files import replacing
-from mask_tools.runs.args import ItemArgs, RunArgs, SearchArgs
+from mask_tools.files import write_file
+from mask_tools.runs.args import Args, ItemArgs, SearchArgs
 from mask_tools.runs.best import rank_to_beat
 from mask_tools.runs.checkpoints import Checkpoint, load_part, load_what_matches, write_checkpoint
 from mask_tools.runs.flags import env_flags, script_path, settings
@@ -35,8 +35,6 @@ from mask_tools.runs.spaces import same_spaces, stored_form
 from mask_tools.runs.tracking import Tracker
 from mask_tools.searching.fairness import require_searchable_run
 from mask_tools.stepping.envs import Envs
-
-Args = TypeVar("Args", bound=RunArgs)
 
 
 class Run(Generic[Args]):
@@ -280,8 +278,7 @@ class Run(Generic[Args]):
         result |= {"illegal_actions_reported": self.reported_before + self.reported(), "run_dir": str(self.dir)}
         for key, value in result.items():
             print(f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}")
-        with replacing(self.dir / ("result.json" if trained else "eval.json")) as draft:
-            draft.write_text(json.dumps(result, indent=2), "utf-8")
+        write_file(self.dir / ("result.json" if trained else "eval.json"), json.dumps(result, indent=2))
         self.envs.close()  # which finishes the last video
         if trained and self.args.eval_episodes:
             self.log_evaluation(evaluation)

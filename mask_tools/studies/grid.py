@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from mask_tools.errors import InputError
+from mask_tools.importing import INSTALLED
 from mask_tools.studies.commands import SET_BY_RUNNER, Flags, dashed, given_flags, without
 from mask_tools.studies.names import digest, file_name
-from mask_tools.studies.scripts import INSTALLED, Outline, imported_code, outline
+from mask_tools.studies.scripts import Outline, imported_code, outline
 
 REQUIRED_KEYS = {"tasks": list | dict, "strategies": dict}
 OPTIONAL_KEYS = {"flags": str, "old_defaults": str, "solved": int | float, "window": int}
-REMOVED_FLAGS = {"stop_on_illegal", "clip_outliers", "enlarge_obs", "bias_std"}
 WINDOW = 10
 Key = tuple[str, str, str]  # task, strategy and seed
 Row = dict[str, Any]  # of runs.csv
@@ -108,9 +108,6 @@ def expand(study: Path, grid: dict[str, Any], strategy: str, task: str, task_tex
         raise InputError(f"`{strategy}`: {path} must take --seed, and --run-dir or --exp-name")
     if taken := given_flags(words).keys() & SET_BY_RUNNER:
         raise InputError(f"`{strategy}` has {dashed(min(taken))}, which the runner sets")
-    if removed := given_flags(words).keys() & REMOVED_FLAGS - takes:
-        flags = ", ".join(map(dashed, sorted(removed)))
-        raise InputError(f"`{strategy}` sets {flags}, which {name} no longer has: delete that from the study's file")
     command = shlex.join([name, *words])
     solved, window = grid.get("solved"), grid.get("window", WINDOW)
     return Trial(study.stem, task.strip(), strategy.strip(), 0, command, solved, window, str(path), source, modules)

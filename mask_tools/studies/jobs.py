@@ -10,8 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tqdm import tqdm
-
 from mask_tools.errors import InputError
 from mask_tools.optional import needs_extra
 from mask_tools.studies.launch import Launch
@@ -80,7 +78,6 @@ def run_all(launches: list[Launch], start: Callable, jobs: int, records: Records
     waiting = deque(launches)
     running: list[tuple[Launch, LocalJob]] = []
     failed = []
-    bar = tqdm(total=len(launches), unit="run", disable=None)
     try:
         while waiting or running:
             ended = next((pair for pair in running if pair[1].done()), None)
@@ -103,12 +100,9 @@ def run_all(launches: list[Launch], start: Callable, jobs: int, records: Records
                 failed.append(launch.trial.name)
                 records.add_failure(launch.trial, str(error))
                 outcome = f"FAILED: {error}"
-            bar.update()
             done = len(launches) - len(waiting) - len(running)
-            tqdm.write(f"[{done}/{len(launches)}] {launch.trial.name}: {outcome}")
-            sys.stdout.flush()
+            print(f"[{done}/{len(launches)}] {launch.trial.name}: {outcome}", flush=True)
     finally:
-        bar.close()
         for _, job in running:
             job.cancel(check=False)
         records.save()

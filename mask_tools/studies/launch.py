@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mask_tools.errors import InputError
-from mask_tools.files import replacing
+from mask_tools.files import write_file
 from mask_tools.runs.origin import keep_script, record_origin, script_copies
 from mask_tools.studies.grid import Trial
 from mask_tools.studies.names import SET_ASIDE, digest, file_name, wandb_name
@@ -57,10 +57,6 @@ class Launch:
     def read(self, name: str) -> str:
         path = self.folder / name
         return path.read_text("utf-8", "replace") if path.exists() else ""
-
-    def write(self, name: str, text: str) -> None:
-        with replacing(self.folder / name) as draft:
-            draft.write_text(text, "utf-8")
 
     def finished(self) -> bool:
         exit_code = self.read("exit_code.txt")  # a full script leaves result.json instead
@@ -132,8 +128,8 @@ class Launch:
         if not trial.script.is_full or self.changes():  # an earlier attempt cannot go on
             self.set_aside()
         with self.locked_log() as log:
-            self.write("command.txt", trial.command)
-            self.write("modules.json", json.dumps(trial.modules))
+            write_file(self.folder / "command.txt", trial.command)
+            write_file(self.folder / "modules.json", json.dumps(trial.modules))
             words = self.words
             if trial.script.is_full:  # which records the rest itself
                 keep_script(self.folder, trial.source)
@@ -144,6 +140,7 @@ class Launch:
             if self.track:  # wandb adds this file's keys to the run's config. WANDB_CONFIG_PATHS makes its init fail
                 config = {"study": wandb_name(trial.study), "task": wandb_name(trial.task)}
                 config |= {"strategy": trial.strategy, "fingerprint": trial.fingerprint}
-                self.write("wandb-config.yaml", json.dumps({key: {"value": value} for key, value in config.items()}))
-                variables["WANDB_SWEEP_PARAM_PATH"] = str(self.folder.resolve() / "wandb-config.yaml")
+                file = self.folder.resolve() / "wandb-config.yaml"
+                write_file(file, json.dumps({key: {"value": value} for key, value in config.items()}))
+                variables["WANDB_SWEEP_PARAM_PATH"] = str(file)
             return subprocess.Popen([sys.executable, *words], stdout=log, stderr=log, env=variables, **options)

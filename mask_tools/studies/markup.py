@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from mask_tools.files import replacing
+from mask_tools.files import write_file
 from mask_tools.studies.intervals import Estimate
 from mask_tools.studies.sheets import write_sheet
 
@@ -74,7 +74,6 @@ def as_latex(table: Table) -> str:
 
 
 def write_table(table: Table, folder: Path, name: str) -> None:
-    for suffix, text in {"md": with_caption(table), "tex": as_latex(table)}.items():
-        with replacing(folder / f"{name}.{suffix}") as draft:
-            draft.write_text(text, "utf-8")
+    write_file(folder / f"{name}.md", with_caption(table))
+    write_file(folder / f"{name}.tex", as_latex(table))
     write_sheet(folder / f"{name}.csv", table.data)

@@ -9,10 +9,10 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
+from mask_tools.importing import INSTALLED
 from mask_tools.studies.commands import SET_BY_RUNNER, Flags, flag_name, given_flags, spelled, that_matter
 from mask_tools.studies.names import digest
 
-INSTALLED = Path(__file__).parents[2]
 OUR_MODULES = ("mask_tools", "envs", "extras", "minimal", "ppo_mask", "ppo_full_mask", "dqn_mask", "ddpg_bounded")
 FULL_SCRIPT_FLAGS = SET_BY_RUNNER | {"eval_only"}
 

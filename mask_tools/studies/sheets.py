@@ -8,23 +8,19 @@ import pandas as pd
 
 from mask_tools.errors import InputError
 from mask_tools.files import replacing
+from mask_tools.runs.episodes import FORMULA, as_cell
 
-FORMULA = r"'*\s*[=+@-]"  # a spreadsheet would run such text, but not after an apostrophe
 TEXT_COLUMNS = ["task", "strategy", "command", "fingerprint", "reason"]
 NUMBER_COLUMNS = ["seed", "steps", "percent", "step", "return", "unpenalised_return"]
 
 
-def guarded(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and re.match(FORMULA, value) else value
-
-
-def unguarded(text: str) -> str:
+def from_cell(text: str) -> str:
     return re.sub(f"^'(?={FORMULA})", "", text.strip()).strip()
 
 
 def write_sheet(path: Path, table: pd.DataFrame) -> None:
-    texts = {column: table[column].map(guarded) for column in table.select_dtypes(exclude="number")}
-    table = table.assign(**texts).rename(columns=guarded)
+    texts = {column: table[column].map(as_cell) for column in table.select_dtypes(exclude="number")}
+    table = table.assign(**texts).rename(columns=as_cell)
     with replacing(path) as draft:
         table.to_csv(draft, index=False, float_format="%.9g", lineterminator="\n")
 
@@ -46,11 +42,11 @@ def read_sheet(path: Path, required: list[str]) -> pd.DataFrame:
                 na_values=[""],
                 low_memory=False,
             )
-        table = table.rename(columns=unguarded).dropna(how="all")
+        table = table.rename(columns=from_cell).dropna(how="all")
         if missing := [column for column in required if column not in table]:
             raise ValueError(f"it lacks the columns {missing}")
         table = table.astype(dict.fromkeys(table.columns.intersection(NUMBER_COLUMNS), float))
     except (ValueError, csv.Error) as error:
         raise InputError(f"{path} must be CSV in UTF-8, with a header line and plain numbers: {error}") from error
     texts = table.columns.intersection(TEXT_COLUMNS)
-    return table.assign(**{column: table[column].fillna("").map(unguarded) for column in texts})
+    return table.assign(**{column: table[column].fillna("").map(from_cell) for column in texts})

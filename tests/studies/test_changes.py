@@ -183,12 +183,3 @@ def test_a_study_whose_runs_kept_no_script_is_reported_but_not_continued(has_fol
     assert not (here / "starts.txt").exists() and read_results([Path("runs/s")]).runs["return"].tolist() == [7]
     run(rerun=True)
     assert read_results([Path("runs/s")]).runs["return"].tolist() == [3, 3]
-
-
-def test_a_removed_flag_is_refused_with_the_step_unless_the_script_has_it(here):
-    write_study("--stop-on-illegal", more="old_defaults = '--no-clip-outliers'")
-    with pytest.raises(InputError, match=r"--clip-outliers, --stop-on-illegal, which script\.py no longer has: delete"):
-        run()
-    edit("    gamma:", "    stop_on_illegal: bool = False\n    clip_outliers: bool = True\n    gamma:")
-    run()
-    assert len(starts(here)) == 1
