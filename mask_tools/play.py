@@ -30,11 +30,11 @@ OUTCOMES = ("win", "draw", "loss")
 class Args:
     env_id: str  # PettingZoo AEC id, module:Id, module:Class or module:factory
     players: tuple[str, ...]  # one for each seat; or two, and the second takes all the other seats
-    games: int = 240  # in all, with the first player one seat further on in each
+    games: int = 240  # number of games; the first player moves one seat on after each
     seed: int | None = None  # the same seed gives the same match (None: 1, or new deals for a human)
     sample: bool = False  # saved runs draw their actions; by default each plays as it did best in its evaluation
     greedy: bool = False  # saved runs take their likeliest actions
-    simulations: int = 200  # of the search for each move of a run of alphazero_mask.py (0: its network alone)
+    simulations: int = 200  # search simulations per move of a run of alphazero_mask.py (0: its network alone)
     random_moves: int = 0  # open each game with this many random moves, so that deterministic players meet variety
     max_moves: int = 10_000  # cut a game here, and judge it by the returns so far
     render: bool = False  # show a human the game's own text rendering, which may include hidden cards

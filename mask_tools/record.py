@@ -30,7 +30,7 @@ class Args:
     env_id: str  # Gymnasium id, module:Id, module:Class or module:factory
     player: str  # random, module:function, module:Class, MODULE:RUN_DIR, method:NAME or info:KEY
     out: Path  # the .npz file to write
-    episodes: int = 100  # to record
+    episodes: int = 100  # number of episodes to record
     max_steps: int = 10_000  # cut an episode here. The log then holds no rewards, since its returns are not known
     seed: int = 1  # the same seed gives the same log
     student: str = "ppo_mask"  # the script that will learn from the log, if the masks are conditional or a team's

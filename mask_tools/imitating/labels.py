@@ -14,16 +14,18 @@ from mask_tools.stepping.transitions import padded
 
 
 class Labels(NamedTuple):
-    """Each field is (count, ...), laid out as in a `Step`."""
+    """States with the teacher's action in each. Each field is (count, ...), laid out as in a `Step`."""
 
     obs: Tensor
     mask: Tensor
     action: Tensor
 
     def select(self, index: Any) -> "Labels":
+        """The labels at `index`, which is anything that indexes a tensor."""
         return Labels._make(field[index] for field in self)
 
     def to(self, device: torch.device) -> "Labels":
+        """The same labels on `device`."""
         return Labels._make(field.to(device) for field in self)
 
     def is_choice(self) -> Tensor:
@@ -37,7 +39,7 @@ class LabelBuffer:
     def __init__(self, size: int) -> None:
         self.size = size
         self.added = 0
-        self.rows: Any = None
+        self.stored: Any = None
 
     def __len__(self) -> int:
         return min(self.added, self.size)
@@ -47,19 +49,19 @@ class LabelBuffer:
         labels = labels.select(has_choice.nonzero()[-self.size :, 0]).to(torch.device("cpu"))
         if not len(labels.obs):
             return
-        if self.rows is None:
+        if self.stored is None:
             require_memory("the labels", self.size * sum(field[0].nbytes for field in labels), "lower --buffer-size")
-            self.rows = Labels._make(field.new_empty(self.size, *field.shape[1:]) for field in labels)
-        if labels.obs.shape[1:] != self.rows.obs.shape[1:]:  # Graphs, whose edges vary
-            length = max(labels.obs.shape[1], self.rows.obs.shape[1])
-            labels, self.rows = (each._replace(obs=padded(each.obs, length)) for each in (labels, self.rows))
+            self.stored = Labels._make(field.new_empty(self.size, *field.shape[1:]) for field in labels)
+        if labels.obs.shape[1:] != self.stored.obs.shape[1:]:  # Graphs, whose edges vary
+            length = max(labels.obs.shape[1], self.stored.obs.shape[1])
+            labels, self.stored = (each._replace(obs=padded(each.obs, length)) for each in (labels, self.stored))
         places = (self.added + torch.arange(len(labels.obs))) % self.size
-        for kept, field in zip(self.rows, labels):
+        for kept, field in zip(self.stored, labels):
             kept[places] = field
         self.added += len(places)
 
     def sample(self, count: int) -> Labels:
-        return self.rows.select(torch.randint(len(self), (count,)))
+        return self.stored.select(torch.randint(len(self), (count,)))
 
 
 def as_indices(form: Any, raw: Any) -> np.ndarray:
@@ -96,7 +98,7 @@ def require_legal(form: Any, mask: np.ndarray, indices: np.ndarray) -> None:
 
 
 def agreements(agent: Any, form: Any, labels: Labels) -> list[bool]:
-    """For each decision with a choice, whether the agent's likeliest action is the teacher's."""
+    """For each label with a choice, whether the agent's likeliest action is the teacher's."""
     device = next(agent.parameters()).device
     agreed: list[bool] = []
     with in_eval_mode(agent):

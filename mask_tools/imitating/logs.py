@@ -1,4 +1,4 @@
-"""Reads a log of decisions, from an .npz file or a Minari dataset, and checks every row."""
+"""Reads a log of demonstrations, from an .npz file or a Minari dataset, and checks every row."""
 
 import zipfile
 import zlib
@@ -100,7 +100,7 @@ def checked(arrays: Arrays, form: Any, entries: dict[str, str]) -> Log:
         raise InputError(f"it needs the arrays {needed}, and lacks {missing}. It has {list(arrays)}")
     shapes = {name: np.shape(arrays[name]) for name in [*needed, "reward", "done"] if name in arrays}
     if len({shape[:1] for shape in shapes.values()}) > 1 or shapes["action"][:1] in ((), (0,)):
-        raise InputError(f"its arrays must have the same length, a row for each decision, and not be empty: {shapes}")
+        raise InputError(f"its arrays must have the same length, a row for each step, and not be empty: {shapes}")
     rows = []
     for row in range(len(arrays["action"])):
         try:

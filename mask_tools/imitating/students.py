@@ -25,7 +25,7 @@ import_once = cache(import_file)  # so that the classes of a student stay the sa
 
 @dataclass
 class ImitationArgs(shared.RunArgs):
-    """For a script that trains another script's network. Its run is stored as that script's."""
+    """The base of `Args` for a script that trains another script's network. Its run is stored as that script's."""
 
     script: ClassVar[Any] = None  # the student's module, once `with_student` has added its flags
 
@@ -35,6 +35,7 @@ class ImitationArgs(shared.RunArgs):
 
     @classmethod
     def from_command_line(cls, description: str | None = None) -> Self:
+        """Reads the flags, with those of the --student's network added."""
         sys.excepthook = show_uncaught
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--student", default=cls.student)

@@ -18,7 +18,7 @@ HELD_OUT = 0.1  # of a log's episodes
 
 
 def held_out_rows(episode: np.ndarray | None, count: int) -> Tensor:
-    """Whole episodes, since neighbouring rows are alike. Where a log has none to choose from, its end."""
+    """Whole episodes, since neighbouring steps are alike. Where a log has none to choose from, its end."""
     if episode is None or episode[-1] == 0:
         return torch.arange(count) >= count - int(HELD_OUT * count)
     shuffled = np.random.default_rng(0).permutation(episode[-1] + 1)  # the same in every run, and so for --init-from
@@ -26,7 +26,7 @@ def held_out_rows(episode: np.ndarray | None, count: int) -> Tensor:
 
 
 class Teacher:
-    """That of --teacher or --demonstrations. `sample` draws from a log, or from the latest `buffer_size` labels."""
+    """The source of a run's labels: the live player of --teacher, or the log of --demonstrations."""
 
     def __init__(self, run: Run[Any], buffer_size: int) -> None:
         self.run = run
@@ -45,7 +45,7 @@ class Teacher:
         self.buffer.add(labels.select(~is_held_out))
         if not self.buffer:
             raise InputError(f"--demonstrations {args.demonstrations}: every move to learn from is forced")
-        print(f"{len(self.buffer):,} rows with a choice are learned from, and {len(self.held_out.obs):,} held out")
+        print(f"{len(self.buffer):,} steps with a choice are learned from, and {len(self.held_out.obs):,} held out")
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -57,6 +57,7 @@ class Teacher:
         return labels.action
 
     def sample(self, count: int) -> Labels:
+        """Draws labels from the log, or from the latest `buffer_size` that a live teacher gave."""
         return self.buffer.sample(count).to(self.run.device)
 
     def scores(self) -> Scores:

@@ -11,7 +11,7 @@ from mask_tools.reading.observations import Joined
 
 
 def input_layer(space: spaces.Space, width: int, cnn: str = "none", sparse: bool = False) -> nn.Module:
-    """From a batch of normalised observations to (batch, width), with no activation at the end.
+    """A network's first layer, from a batch of normalised observations to (batch, width), with no activation.
 
     It is an embedding for a Discrete space, and otherwise a linear layer. With `cnn` "chw" or "hwc", two small
     convolutions come first. With `sparse`, it takes what `ObsNorm(space, sparse=True)` gives.
@@ -38,7 +38,7 @@ def input_layer(space: spaces.Space, width: int, cnn: str = "none", sparse: bool
 
 
 class ByComponent(nn.Module):
-    """From (..., sum(nvec)) to (..., len(nvec), max(nvec)). A smaller component is padded with zeros, or with False."""
+    """Splits logits or masks (..., sum(nvec)) into (..., len(nvec), max(nvec)), padded with zeros or with False."""
 
     def __init__(self, nvec: list[int]) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class ImagesAndRest(nn.Module):
 
 
 def image_encoder(space: spaces.Space, layout: str) -> nn.Sequential:
-    """From a batch of observations to a flat row of features for each. `layout` is "chw" or "hwc"."""
+    """From a batch of observations to a flat vector of features for each. `layout` is "chw" or "hwc"."""
     shape = space.shape or ()
     if len(shape) == 3:
         return convolutions(shape, layout)

@@ -14,7 +14,7 @@ LIMIT = 10.0  # of a normalised input. Every value within the known range stays 
 
 
 class ObsNorm(nn.Module):
-    """Gives (obs - mean) / std as float32, for observations of shape (..., *space.shape). A Discrete stays as it is.
+    """Normalises observations (..., *space.shape) to (obs - mean) / std, as float32. A Discrete stays as it is.
 
     `std` is the standard deviation, but at least min(1, range) and range / 10. So tiny inputs are enlarged, a rare 1
     on a one-hot board stays near 1, and rare large values stay apart.
@@ -54,7 +54,7 @@ class ObsNorm(nn.Module):
         return ((obs.to(mean.dtype) - mean).float() / std).clamp(-limit, limit)
 
     def update(self, obs: Tensor) -> None:
-        """Takes in a batch. The first is provisional, since the observations of one reset tell little."""
+        """Updates the statistics from a batch. The first batch is provisional, since one reset tells little."""
         if self.discrete or obs.numel() == 0:
             return
         batch = as_array(obs).reshape(-1, self.mean.numel())
@@ -68,7 +68,7 @@ class ObsNorm(nn.Module):
         if not self.enabled:
             return
 
-        low, high = self.widened_range(lows, highs, can_stray=batch.itemsize > 1)
+        low, high = self._widened_range(lows, highs, can_stray=batch.itemsize > 1)
         mean, var = lows[0].clip(low, high), np.zeros(len(low))  # of the inputs that are constant in this batch
         mean[moving], var[moving] = moments(batch.take(moving, 1), low[moving], high[moving])
         if self.groups is not None:
@@ -89,7 +89,7 @@ class ObsNorm(nn.Module):
         self.std.copy_(self.var.sqrt().maximum(floor))
         self.limit.fill_(LIMIT)
 
-    def widened_range(self, lows: np.ndarray, highs: np.ndarray, can_stray: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _widened_range(self, lows: np.ndarray, highs: np.ndarray, can_stray: bool) -> tuple[np.ndarray, np.ndarray]:
         """It takes in what most parts of the batch reach. A rarer value may be a glitch, and at most doubles it."""
         low, high = np.median(lows, 0), np.median(highs, 0)
         if self.count > 1:

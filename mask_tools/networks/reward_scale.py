@@ -12,7 +12,7 @@ from mask_tools.stepping.transitions import Step
 
 BLOCK = 1000  # transitions that are counted together, or a whole rollout if that is larger
 RECENT = 20  # blocks
-LONE = 100  # a reward that has come once, and is this many times any other, is taken for a glitch
+GLITCH = 100  # a reward that has come once, and is this many times any other, is taken for a glitch
 
 
 class RewardScale:
@@ -32,24 +32,25 @@ class RewardScale:
         self.blocks = np.zeros((max(RECENT, window // BLOCK), 3))
 
     def __call__(self, rewards: Tensor) -> Tensor:
+        """The scaled rewards, in the same shape."""
         if not self.enabled:
             return rewards
-        if self.peaks[1] > self.lone_above() and self.peaks[1] > self.blocks[:, 2].max():
-            rewards = rewards.masked_fill(rewards.abs() > self.lone_above(), 0.0)
+        if self.peaks[1] > self._glitch_size() and self.peaks[1] > self.blocks[:, 2].max():
+            rewards = rewards.masked_fill(rewards.abs() > self._glitch_size(), 0.0)
         return rewards / self.scale
 
-    def lone_above(self) -> float:
-        return LONE * self.peaks[0] or math.inf
+    def _glitch_size(self) -> float:
+        return GLITCH * self.peaks[0] or math.inf
 
     def update(self, steps: Step) -> None:
-        """Takes in one step of all envs, or a stacked rollout."""
+        """Updates the scale from one step of all envs, or from a stacked rollout."""
         rewards, done, valid = np.atleast_2d(as_array(steps.reward), as_array(steps.done), as_array(steps.valid))
         sizes = np.abs(rewards)
         largest = float(sizes.max())
         if largest > self.peaks[0]:
             self.peaks = np.sort(np.append(sizes, self.peaks))[-2:].tolist()
         # A glitch stays out of later returns, so that it goes with its block.
-        decay = np.where(valid, self.gamma, 1.0) * ~(done | (sizes > self.lone_above()))
+        decay = np.where(valid, self.gamma, 1.0) * ~(done | (sizes > self._glitch_size()))
         returns = np.empty(rewards.shape)
         for t in range(len(rewards)):
             returns[t] = self.returns + rewards[t]
@@ -58,7 +59,7 @@ class RewardScale:
         if self.blocks[0, 0] >= BLOCK:
             self.blocks = np.vstack([np.zeros(3), self.blocks[:-1]])
             older = self.blocks[RECENT:]
-            older[older[:, 2] > self.lone_above()] = 0
+            older[older[:, 2] > self._glitch_size()] = 0
         counted = returns[valid]
         count, squares, peak = self.blocks[0].tolist()
         self.blocks[0] = count + len(counted), squares + counted @ counted, max(peak, largest)

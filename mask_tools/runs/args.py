@@ -10,7 +10,10 @@ from mask_tools.runs.command_line import parse_flags
 
 @dataclass
 class RunArgs:
-    """For one player with a flat mask, in a Gymnasium env or a batched one."""
+    """The flags that all scripts share, and the base of `Args` for one player with a flat mask.
+
+    A script's `Args` derives from this class or from a subclass, sets `algorithm`, and adds its hyperparameters.
+    """
 
     algorithm: ClassVar[str]  # marks the script's checkpoints, whatever its file is called
     network_flags: ClassVar[tuple[str, ...]] = ()  # these give stored weights their meaning, so stored values count
@@ -32,7 +35,7 @@ class RunArgs:
     mask_source: str = "auto"  # auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME
     mask_indices: bool = False  # the env lists its legal action numbers in place of a 0/1 mask
     end_on_empty_mask: bool = False  # a state with no legal action ends the episode, in place of being an error
-    allow_illegal: bool = False  # go on when the env reports an illegal action, for masks that are partial on purpose
+    allow_illegal: bool = False  # continue when the env reports an illegal action, for masks that are partial
     one_player: bool = False  # the env has one player, though something like its `current_player` alternates
 
     track: bool = False  # log to Weights & Biases
@@ -44,7 +47,7 @@ class RunArgs:
     run_dir: str | None = None  # the run's folder (None: runs/{run_name})
     save_model: bool = True  # write checkpoint.pt
     checkpoint_seconds: float = 60.0  # time between checkpoints
-    resume: bool = False  # go on from the checkpoint in --run-dir; omitted flags keep their stored values
+    resume: bool = False  # continue from the checkpoint in --run-dir; omitted flags keep their stored values
     init_from: str | None = None  # the folder of another run, whose weights this new run starts from
 
     eval_only: bool = False  # evaluate the checkpoint in --run-dir and train no further
@@ -65,7 +68,7 @@ Args = TypeVar("Args", bound=RunArgs)  # a script's own
 
 @dataclass
 class GameArgs(RunArgs):
-    """Also takes turn-based games: PettingZoo's AEC envs, and batched envs with info["current_player"]."""
+    """The base of `Args` for a script that also takes turn-based games, as AEC envs or batched envs."""
 
     takes_games = True
     eval_opponent: str | None = None  # evaluate against module:function or MODULE:RUN_DIR, in place of random play
@@ -74,17 +77,17 @@ class GameArgs(RunArgs):
 
 @dataclass
 class SearchArgs(GameArgs):
-    """For a search in copies of an AEC game or a Gymnasium env, in which nothing is hidden or left to chance."""
+    """The base of `Args` for a script that searches in clones of a deterministic, fully observed env or game."""
 
     perfect_information: bool = False  # vouch that the observation shows the whole state, where that cannot be tested
-    eval_simulations: int = 32  # of the search for each move in evaluation (0: the network alone)
+    eval_simulations: int = 32  # search simulations per move in evaluation (0: the network alone)
     async_envs: Suppress[bool] = False
     eval_sample: Suppress[bool] = False
 
 
 @dataclass
 class ConditionalArgs(RunArgs):
-    """For an env that gives the mask of each part of an action, once the parts before it are chosen."""
+    """The base of `Args` for envs that give the mask of each part of an action once the earlier parts are chosen."""
 
     form = "conditional"
     masking: Literal["full", "partial"] = "full"  # ablation: partial uses the env's unconditional mask
@@ -93,17 +96,17 @@ class ConditionalArgs(RunArgs):
 
 @dataclass
 class ItemArgs(RunArgs):
-    """For an env in which action i picks item i of the observation."""
+    """The base of `Args` for envs in which action i picks item i of the observation."""
 
     form = "items"
-    rows: tuple[str, ...] = ()  # the entries that list the items, where shapes cannot tell; each item sees the others
+    rows: tuple[str, ...] = ()  # observation keys that list the items, if their shapes are ambiguous
     eval_best_of: int = 0  # at the end, also sample this many episodes of each problem and keep the best
     eval_unmasked: Suppress[bool] = False
 
 
 @dataclass
 class TeamArgs(RunArgs):
-    """For an env in which several agents act at once, each under its own mask."""
+    """The base of `Args` for envs in which several agents act at once, each under its own mask."""
 
     form = "team"
     mask_indices: Suppress[bool] = False
@@ -113,7 +116,7 @@ class TeamArgs(RunArgs):
 
 @dataclass
 class BoundedArgs(RunArgs):
-    """For continuous actions whose bounds move with the state."""
+    """The base of `Args` for continuous actions whose bounds move with the state."""
 
     form = "bounded"
     bounds_source: str = "auto"  # auto, none, space, method:NAME, obs:KEY, info:KEY, attr:NAME or attr:LOW,HIGH
@@ -125,7 +128,7 @@ class BoundedArgs(RunArgs):
 
 @dataclass
 class MixedArgs(BoundedArgs):
-    """Also takes a Tuple or Dict of discrete and Box parts, whose masks and bounds may depend on earlier parts."""
+    """The base of `Args` for a script that also takes a Tuple or Dict of discrete and Box parts as its action."""
 
     takes_parts = True
-    mask_source: str = "auto"  # of an action's parts: auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME
+    mask_source: str = "auto"  # for the discrete parts: auto, none, method:NAME, obs:KEY, info:KEY or attr:NAME

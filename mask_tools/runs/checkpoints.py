@@ -25,7 +25,10 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 def read_checkpoint(
     run_dir: str | Path, lazy: bool = False, best: bool = False, script: str | None = None
 ) -> Checkpoint:
-    """With `lazy`, tensors are read only when used, so a replay buffer costs nothing. Only `script` may own it."""
+    """Reads a run's checkpoint.pt of any format, or with `best` its best.pt. With `script`, it must be that script's.
+
+    With `lazy`, tensors are read only when they are used, so a replay buffer costs nothing.
+    """
     path = Path(run_dir, "best.pt" if best else "checkpoint.pt")
     if not path.is_file():
         raise InputError(f"there is no {path}: give the folder of a run that saved its model (best.pt: --eval-every)")

@@ -79,7 +79,7 @@ def require_memory(what: str, size: float, remedy: str) -> None:
 
 
 def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal: np.ndarray) -> None:
-    """Of a plain network, and of a rollout whose steps are like `obs` and `legal`, in a script that has these."""
+    """Refuses a network, a rollout or search trees that are too large. `obs` and `legal` are those of one env."""
     # Where weights are shared between items, agents or pixels, the size of the observation costs none.
     has_pixels = getattr(args, "cnn", "none") != "none" and (args.cnn != "auto" or obs.ndim == 3)  # type: ignore[attr-defined]
     shares_weights = args.form in ("items", "team") or has_pixels
@@ -95,8 +95,8 @@ def check_sizes(args: RunArgs, form: Form, num_envs: int, obs: np.ndarray, legal
     steps = 1 if args.eval_only else getattr(args, "num_steps", 1)
     size = steps * (num_envs * step_bytes + 2000)
     if isinstance(space := form.observations.space, ItemSpace):  # a network has activations for each item and edge
-        row_bytes = 16 * sum(getattr(args, "hidden_sizes", ()))
-        size += (num_envs + 4) * (space.num_items + space.count_edges(obs)) * row_bytes
+        item_bytes = 16 * sum(getattr(args, "hidden_sizes", ()))
+        size += (num_envs + 4) * (space.num_items + space.count_edges(obs)) * item_bytes
     require_memory("a rollout", size, "lower --num-envs or --num-steps")
     if nodes := max(getattr(args, "simulations", 0), getattr(args, "eval_simulations", 0)):
         size = args.num_envs * nodes * (obs.nbytes + 9 * legal.size + 1000)  # the env's own copies come on top

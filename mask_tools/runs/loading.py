@@ -24,7 +24,10 @@ from mask_tools.stepping.making import spaces_of
 
 
 class SavedRun(Generic[Args]):
-    """What a script needs to build a stored run's agent again. `env` gives other spaces than the stored ones."""
+    """A stored run, with what a script needs to build its agent again: `args`, `obs_space`, `nvec` and `num_players`.
+
+    With `env`, its spaces are used in place of the stored ones. With `best`, best.pt is read in place of checkpoint.pt.
+    """
 
     def __init__(self, args_class: type[Args], run_dir: str | Path, env: Any = None, best: bool = False) -> None:
         self.env = env
@@ -46,7 +49,7 @@ class SavedRun(Generic[Args]):
 
     @property
     def parts(self) -> list[Any]:
-        """As `Envs.parts`."""
+        """The spaces of a mixed action's parts, in the order in which they are chosen."""
         assert isinstance(self.form, Bounded), "only a script with BoundedArgs has parts"
         return self.form.parts.spaces
 
@@ -85,10 +88,11 @@ class Policy:
         return self.act(obs, self.form.parse(mask), deterministic, seat)
 
     def act(self, obs: Any, legal: Any, deterministic: bool | None, seat: int | None = None) -> Any:
+        """Like a call, for a mask that is already a flat array of bools, or bounds that are one of (2, size)."""
         self.player.greedy = self.greedy if deterministic is None else deterministic
         with self.watch.attached():
-            given = legal if callable(legal) else self.batch(legal)
-            action = as_array(self.player(self.batch(self.observations(obs)), given, self.seat_number(obs, seat)))
+            given = legal if callable(legal) else self._batch(legal)
+            action = as_array(self.player(self._batch(self.observations(obs)), given, self._seat_number(obs, seat)))
         known = legal.mask[0] if callable(legal) else legal
         if not self.form.allows(known[None], action):
             raise InputError("the network's outputs are NaN or infinite for this observation")
@@ -96,17 +100,17 @@ class Policy:
 
     def probs(self, obs: Any, mask: Any, seat: int | None = None) -> np.ndarray:
         """The probability of each action, laid out like a flat mask, if the script's Agent has a `probs`."""
-        inputs = self.batch(self.observations(obs)), self.batch(self.form.parse(mask)), self.seat_number(obs, seat)
+        inputs = self._batch(self.observations(obs)), self._batch(self.form.parse(mask)), self._seat_number(obs, seat)
         return as_array(self.agent.probs(*inputs))[0]
 
     def reset(self) -> None:
         """Makes a recurrent policy forget. Call it between episodes."""
         self.player.begin()
 
-    def batch(self, value: np.ndarray | int) -> Tensor:
+    def _batch(self, value: np.ndarray | int) -> Tensor:
         return torch.as_tensor(np.asarray(value)[None], device=next(self.agent.parameters()).device)
 
-    def seat_number(self, obs: Any, seat: int | None) -> Tensor:
+    def _seat_number(self, obs: Any, seat: int | None) -> Tensor:
         """As `Envs.seat` counts: from 1, with 0 for a seat that is not told."""
         if seat is None and self.needs_seat:
             mover = getattr(self.game, "agent_selection", None)  # it counts if this is the game that is being played
@@ -116,10 +120,12 @@ class Policy:
                     "call policy(obs, mask, seat=env.possible_agents.index(env.agent_selection))"
                 )
             seat = self.game.possible_agents.index(mover)
-        return self.batch(seat + 1 if seat is not None and 1 < self.num_players > seat else 0)
+        return self._batch(seat + 1 if seat is not None and 1 < self.num_players > seat else 0)
 
 
 class SearchPolicy(Policy):
+    """The policy of an agent that can also search."""
+
     checked_env: Any = None
 
     def search(self, env: Any, simulations: int = 200, *, obs: Any = None, info: Info | None = None) -> Any:

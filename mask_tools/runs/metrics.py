@@ -14,7 +14,10 @@ Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a tensor whose mean 
 
 
 def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor, greedy: bool = False) -> Metrics:
-    """Of unmasked logits (batch, sum(nvec)). With `greedy` they are Q-values, of which the largest would be taken."""
+    """The `masks/` tags for `Run.log`, from unmasked `logits` and their `masks`, both (batch, sum(nvec)).
+
+    `actions` are those that were sent. With `greedy` the logits are Q-values, of which the largest would be taken.
+    """
     if len(logits) == 0:  # in a game, every move may still await its outcome
         return {}
     legal = logits.new_ones(len(logits[:SAMPLE]))  # the chance of a legal action, were the mask removed
@@ -29,7 +32,7 @@ def mask_metrics(logits: Tensor, masks: Tensor, nvec: list[int], actions: Tensor
 
 
 def bound_metrics(actions: Tensor, bounds: Tensor, parts: Sequence[Space] = ()) -> Metrics:
-    """The share of amounts (..., size) that lie on their bounds (..., 2, size), in dimensions that leave a choice.
+    """For `Run.log`: the share of `actions` (..., size) that lie on their `bounds` (..., 2, size), where low < high.
 
     With the `parts` of a mixed action, also the share of the discrete parts' values that are legal.
     """

@@ -16,9 +16,10 @@ LARGE = 1000  # bytes of an observation, from which on it is worth the time to s
 
 
 class ReplayBuffer:
-    """Holds the last `size` transitions of a run in main memory. Each is an observation, the next one, and any more.
+    """Holds the last `size` transitions in main memory. Each is an observation, the next one, and any other fields.
 
-    Without `has_next_obs`, each is an observation and any more, such as a target for each action.
+    Without `has_next_obs`, each is an observation and any other fields, such as a target for each action. Pass the
+    buffer to `Run.restore` to have it saved.
     """
 
     def __init__(self, size: int, run: Run, has_next_obs: bool = True) -> None:
@@ -39,13 +40,14 @@ class ReplayBuffer:
         return min(self.ring.added, self.ring.capacity)
 
     def add(self, *columns: Tensor, where: Tensor | None = None) -> None:
-        """Each column is (batch, ...). `where` says which of the batch to keep, as `Step.valid` does."""
+        """Stores a batch of transitions, as one tensor (batch, ...) per field. `where` says which to keep."""
         arrays = [as_array(column) for column in columns]
         if where is not None and not (kept := as_array(where)).all():
             arrays = [array[kept] for array in arrays]
         self.ring.add(*arrays)
 
     def sample(self, batch_size: int) -> list[Tensor]:
+        """Transitions drawn uniformly, on the run's device, with the fields in the order of `add`."""
         columns = self.ring.take(self.rng.integers(len(self), size=batch_size))
         return [torch.as_tensor(column, device=self.device) for column in columns]
 
@@ -78,7 +80,7 @@ class Ring:
         return [column.take(places, axis=0) for column in self.columns]
 
     def state_dict(self) -> dict[str, Any]:
-        """The rows, oldest first. They are stored in pieces, so that loading can free each one as it goes."""
+        """The transitions, oldest first. They are stored in pieces, so that loading can free each one as it goes."""
         size = min(self.added, self.capacity)
         oldest = self.added % self.capacity if self.added > size else 0
         pieces = []

@@ -40,8 +40,9 @@ from mask_tools.stepping.envs import Envs
 class Run(Generic[Args]):
     """A context manager for one run: `restore`, then `log` after each update while `should_train`, then `finish`.
 
-    However the block ends, the run is saved and its envs are closed. `args` holds the flags that count: on a resume,
-    those that shape the network are the stored ones.
+    However the block ends, the run is saved and its envs are closed. `envs` are the training envs, `device` is where
+    their tensors are, and `dir` is the run's folder. `args` holds the flags that count: on a resume, those that shape
+    the network are the stored ones.
 
     An `ablation` may send actions that the mask forbids. With `needs_next_mask`, a time limit must show the mask of the
     state that it cuts off.
@@ -53,10 +54,10 @@ class Run(Generic[Args]):
             torch.set_num_threads(1)  # small networks run slower on more
         torch.backends.cudnn.deterministic = args.torch_deterministic
         with ExitStack() as stack:  # which closes what is open, should any of this fail
-            self.dir = self.open_folder(stack)
+            self.dir = self._open_folder(stack)
             self.resumed = checkpoint_to_resume(args, self.dir)
             self.source = self.resumed or checkpoint_to_start_from(args)
-            self.take_stored_flags()
+            self._take_stored_flags()
             self.step: int = self.resumed["global_step"] if self.resumed else 0  # at the last `log`
             # Both fork before CUDA is touched, as they must.
             self.eval_envs = Envs(args, 0, stack, ablation) if args.eval_every and not args.eval_only else None
@@ -88,7 +89,7 @@ class Run(Generic[Args]):
         self.greedy: bool = earlier.get("greedy", self.envs.num_players == 1) and not args.eval_sample
         self.needs_seat: bool = earlier.get("needs_seat", False)
 
-    def open_folder(self, stack: ExitStack) -> Path:
+    def _open_folder(self, stack: ExitStack) -> Path:
         is_ours = not (self.args.run_dir and Path(self.args.run_dir).exists())
         folder = Path(self.args.run_dir or new_folder(self.args))
         self.args.run_dir = str(folder)
@@ -96,7 +97,7 @@ class Run(Generic[Args]):
             stack.enter_context(only_writer(folder, is_ours))
         return folder
 
-    def take_stored_flags(self) -> None:
+    def _take_stored_flags(self) -> None:
         if self.source:
             stored = vars(type(self.args)()) | self.source["args"]  # a flag that it lacks had its default
             kept = [*self.args.network_flags, *(["init_from"] if self.resumed else [])]
@@ -118,7 +119,7 @@ class Run(Generic[Args]):
         self.parts = parts
         self.agent = parts["agent"]
         if self.resumed:
-            self.load(self.resumed)
+            self._load(self.resumed)
         elif self.source:
             load_what_matches(self.agent, self.source)
             is_clone = "student" in self.source["args"] and self.source["args"]["env_id"] == self.args.env_id
@@ -130,10 +131,10 @@ class Run(Generic[Args]):
                 part.load_state_dict(self.agent.state_dict())  # such as a target network
         self.resumed = self.source = None  # which frees their tensors
         if not self.args.eval_only:
-            self.start_training()
-        self.stack.push(self.on_exit)
+            self._start_training()
+        self.stack.push(self._on_exit)
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def _load(self, checkpoint: Checkpoint) -> None:
         for name, state in checkpoint["state"].items():
             if name not in self.parts:
                 raise InputError(f"the checkpoint was trained on other spaces or by an edited script: it has a {name}")
@@ -142,7 +143,7 @@ class Run(Generic[Args]):
         if same_spaces(checkpoint["spaces"], self.envs.form):
             require_same_actions(self.agent, self.envs.form, checkpoint["probes"])
 
-    def start_training(self) -> None:
+    def _start_training(self) -> None:
         self.best_rank = rank_to_beat(self.dir, self.args, self.step)
         if self.args.track:  # first, so that a failed login leaves the folder free
             self.tracker = Tracker(self.args, self.dir, self.wandb_id)
@@ -160,68 +161,69 @@ class Run(Generic[Args]):
             self.evaluator.take_snapshot(self.agent, self.eval_envs)
         for part in self.parts.values():
             if isinstance(part, torch.optim.Optimizer):
-                part.register_step_post_hook(self.note_update)
+                part.register_step_post_hook(self._note_update)
         gc.freeze()  # or Python's collector would go through all of torch's objects again and again
         self.stack.callback(gc.unfreeze)
         self.training = True
         self.logged_at = time.monotonic()
         self.save_at = time.monotonic() + self.args.checkpoint_seconds
 
-    def note_update(self, *_: object) -> None:
+    def _note_update(self, *_: object) -> None:
         self.has_learned = True
 
     def should_train(self) -> bool:
+        """False once --total-timesteps is reached or a signal has asked the run to stop, and under --eval-only."""
         return self.training and not self.signals.signum and self.envs.global_step < self.args.total_timesteps
 
     def log(self, metrics: Metrics) -> None:
-        """Logs `metrics` and the episodes that have ended. Also evaluates and saves, when either is due."""
-        self.require_finite_weights()
+        """Logs `metrics`, by TensorBoard tag, and the episodes that have ended. Evaluates and saves if that is due."""
+        self._require_finite_weights()
         self.has_learned = True
-        self.write_progress(metrics)
+        self._write_progress(metrics)
         self.probes.add(self.envs)
         every = self.args.eval_every
         if self.eval_envs and self.step // every > self.evaluated_step // every and not self.signals.signum:
-            self.log_evaluation(self.evaluate(self.eval_envs, during_training=True))
+            self._log_evaluation(self._evaluate(self.eval_envs, during_training=True))
         if time.monotonic() >= self.save_at:
             self.save()
 
-    def write_progress(self, metrics: Metrics) -> None:
+    def _write_progress(self, metrics: Metrics) -> None:
         self.step = self.envs.global_step
         self.seconds += time.monotonic() - self.logged_at
         self.logged_at = time.monotonic()
-        metrics = metrics | {"masks/illegal_actions_reported": self.reported() - self.reported_at_log}
-        self.reported_at_log = self.reported()
+        metrics = metrics | {"masks/illegal_actions_reported": self._reported() - self.reported_at_log}
+        self.reported_at_log = self._reported()
         self.logs.progress(metrics, self.envs.episodes, self.step, self.step / max(self.seconds, 1e-9))
         self.evaluator.note(self.envs.episodes)
         self.envs.episodes = []
 
-    def reported(self) -> int:
+    def _reported(self) -> int:
         """The illegal actions that envs have reported since this start."""
         return self.envs.reported + (self.eval_envs.reported if self.eval_envs else 0)
 
-    def evaluate(self, envs: Envs, during_training: bool = False) -> Evaluation:
+    def _evaluate(self, envs: Envs, during_training: bool = False) -> Evaluation:
         evaluation = self.evaluator(self.agent, envs, during_training)
         if self.args.eval_episodes:
             self.greedy, self.needs_seat = evaluation.greedy, evaluation.needs_seat
         return evaluation
 
-    def log_evaluation(self, evaluation: Evaluation) -> None:
+    def _log_evaluation(self, evaluation: Evaluation) -> None:
         """Also keeps the best policy so far as best.pt, if --eval-every is given."""
         tags = {key.replace("eval_", "eval/"): value for key, value in evaluation.scores.items()}
         self.logs.scalars(tags | {"eval/episodic_return": evaluation.scores["eval_return_mean"]}, self.step)
         if self.args.eval_every and self.args.save_model and evaluation.rank >= self.best_rank:  # of equals, the later
             self.best_rank = evaluation.rank
-            best = self.checkpoint(["agent"]) | evaluation.scores | {"rank": evaluation.rank}
+            best = self._checkpoint(["agent"]) | evaluation.scores | {"rank": evaluation.rank}
             write_checkpoint(self.dir / "best.pt", best)
         self.evaluated_step = self.step
         self.logged_at = time.monotonic()  # evaluating is no training time
 
-    def require_finite_weights(self) -> None:
+    def _require_finite_weights(self) -> None:
         if not torch.stack([weight.sum() for weight in self.agent.parameters()]).isfinite().all():
             raise Diverged("the network has diverged to NaN or infinity: lower --learning-rate")
 
-    def checkpoint(self, parts: Iterable[str]) -> Checkpoint:
-        self.require_finite_weights()  # a diverged network must not replace the last good one
+    def _checkpoint(self, parts: Iterable[str]) -> Checkpoint:
+        self._require_finite_weights()  # a diverged network must not replace the last good one
         return {
             "format_version": FORMAT_VERSION,
             "script": self.args.algorithm,
@@ -237,24 +239,25 @@ class Run(Generic[Args]):
             "global_step": self.step,
             "seconds": self.seconds,
             "wandb_id": self.wandb_id,
-            "illegal_actions_reported": self.reported_before + self.reported(),
+            "illegal_actions_reported": self.reported_before + self._reported(),
             "state": {name: self.parts[name].state_dict() for name in parts},
         }
 
     def save(self) -> None:
+        """Writes checkpoint.pt now, unless --no-save-model is given."""
         if not self.args.save_model:
             return
         if self.signals.signum:
             self.signals.timer.cancel()  # a large checkpoint may take longer
         began = time.monotonic()
         self.logs.writer.flush()  # so that the charts reach as far as the checkpoint
-        write_checkpoint(self.dir / "checkpoint.pt", self.checkpoint(self.parts))
+        write_checkpoint(self.dir / "checkpoint.pt", self._checkpoint(self.parts))
         self.saved_step = self.step
         took = time.monotonic() - began
         self.save_at = time.monotonic() + max(self.args.checkpoint_seconds, 10 * took)  # so most time goes to training
 
     def finish(self, more_scores: Callable[[], dict[str, Any]] = dict) -> dict[str, Any]:
-        """Saves, evaluates through `agent.act` on new envs, and returns what result.json holds."""
+        """Saves, evaluates `agent.act` on new envs, and returns what result.json holds, with `more_scores()`."""
         trained = self.training
         if trained:
             self.save()
@@ -265,7 +268,7 @@ class Run(Generic[Args]):
             raise KeyboardInterrupt
 
         saved_style = self.greedy, self.needs_seat
-        evaluation = self.evaluate(self.envs)
+        evaluation = self._evaluate(self.envs)
         if trained and saved_style != (self.greedy, self.needs_seat):
             self.save()
         result = {"global_step": self.step, "sps": self.step / self.seconds if self.step else 0.0} | evaluation.scores
@@ -275,25 +278,25 @@ class Run(Generic[Args]):
             with suppress(OSError):  # those were another evaluation's. A folder that is read-only is reported below
                 (self.dir / "best_episodes.json").unlink()
         result |= more_scores()
-        result |= {"illegal_actions_reported": self.reported_before + self.reported(), "run_dir": str(self.dir)}
+        result |= {"illegal_actions_reported": self.reported_before + self._reported(), "run_dir": str(self.dir)}
         for key, value in result.items():
             print(f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}")
         write_file(self.dir / ("result.json" if trained else "eval.json"), json.dumps(result, indent=2))
         self.envs.close()  # which finishes the last video
         if trained and self.args.eval_episodes:
-            self.log_evaluation(evaluation)
+            self._log_evaluation(evaluation)
         if self.tracker:
             self.logs.writer.flush()
-            self.tracker.upload(self.checkpoint(["agent"]) if self.args.save_model else None)
+            self.tracker.upload(self._checkpoint(["agent"]) if self.args.save_model else None)
         return result
 
-    def on_exit(self, _kind: object, error: BaseException | None, _trace: TracebackType | None) -> None:
+    def _on_exit(self, _kind: object, error: BaseException | None, _trace: TracebackType | None) -> None:
         """However the run ends, saves what it has learned and says how to go on."""
         self.signals.timer.cancel()
         if error and self.training and not isinstance(error, Diverged | WriteError):
-            self.require_finite_weights()  # if they are not, that is the cause
+            self._require_finite_weights()  # if they are not, that is the cause
             if self.has_learned or isinstance(error, IllegalAction):
-                self.write_progress({})
+                self._write_progress({})
                 self.save()
         command = shlex.join(["python", script_path(self.args), "--resume", "--run-dir", str(self.dir)])
         advice = f"stopped at step {self.saved_step}; go on with: {command} {env_flags(vars(self.args))}"

@@ -88,6 +88,6 @@ def test_slow_checkpoints_take_under_a_tenth_of_the_time(script, tmp_path, monke
     monkeypatch.setattr(time, "monotonic", lambda: sum(clock.values()))
     monkeypatch.setattr(module, "LOG_STEPS", 3)
     monkeypatch.setattr(module.Run, "log", taking(60, "training", module.Run.log))
-    monkeypatch.setattr(module.Run, "checkpoint", taking(30, "saving", module.Run.checkpoint))
+    monkeypatch.setattr(module.Run, "_checkpoint", taking(30, "saving", module.Run._checkpoint))
     script.train(tmp_path, total_timesteps=200)
     assert 0.07 < (clock["saving"] - 30) / sum(clock.values()) < 0.1  # less the save at the end

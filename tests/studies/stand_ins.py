@@ -1,11 +1,18 @@
-"""Scripts that start in no time, and run folders whose figures are known."""
+"""Scripts and a study that start in no time, and run folders whose figures are known."""
 
 import json
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import text
+
+from mask_tools import study
 
 FULL = """
 import json, os, pathlib, sys
@@ -26,6 +33,20 @@ if "--fragile" in sys.argv and os.path.exists("broken"):
 (folder / "episodes.csv").write_text("step,return,length\\n10,3,10\\n")
 (folder / "result.json").write_text(json.dumps({"global_step": 20, "sps": 1}))
 """
+# As a full script does, it saves on SIGTERM and exits with 143. It ends only once it has resumed.
+STOPPABLE = FULL.replace(
+    "with open(",
+    """
+import signal, time
+def save(*_):
+    (folder / "checkpoint.pt").touch()
+    sys.exit(143)
+if not ("--resume" in sys.argv and (folder / "checkpoint.pt").exists()):
+    signal.signal(signal.SIGTERM, save)
+    print("training as", os.getpid())
+    time.sleep(100)
+with open(""",
+)
 # Like a script of CleanRL, it has no --run-dir. It "logs" by copying events that the test has written.
 MINIMAL = """
 import argparse, os, pathlib, shutil, sys, time
@@ -49,6 +70,31 @@ tasks = ["a", "b"]
 flags = "--env-id $task"
 strategies = { fragile = "script.py --fragile", sound = "script.py" }
 """
+
+
+class ForkedStudy:
+    """`python -m mask_tools.study WORDS` in a process group of its own, with what the tests use of a Popen."""
+
+    def __init__(self, *words):
+        def run():
+            os.setsid()
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell job ignores it
+            sys.argv = ["study", *words]
+            sys.stdout = sys.stderr = open("study.log", "w", buffering=1)  # noqa: SIM115
+            runpy.run_path(study.__file__, run_name="__main__")
+
+        self.process = multiprocessing.get_context("fork").Process(target=run)
+        self.process.start()
+        self.pid, self.kill = self.process.pid, self.process.kill
+
+    def poll(self):
+        return self.process.exitcode
+
+    def communicate(self, timeout):
+        self.process.join(timeout)
+        self.returncode = self.poll()
+        with open("study.log") as log:
+            return log.read(), None
 
 
 def starts(here):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from scripts import ALL, ROOT, finish, start, wait_for
-from stand_ins import MINIMAL, minimal_run, starts
+from scripts import ALL, ROOT, finish, wait_for
+from stand_ins import MINIMAL, ForkedStudy, minimal_run, starts
 
 from mask_tools import study
 from mask_tools.errors import InputError
@@ -51,10 +51,10 @@ def test_its_exit_code_and_events_are_its_result(mine, here):
 @pytest.mark.parametrize(("signum", "seeds"), [(signal.SIGKILL, "123"), (signal.SIGTERM, "1223")])
 def test_a_killed_study_loses_no_finished_run_and_restarts_an_unfinished_one(signum, seeds, mine, here):
     (here / "hold-2").touch()
-    process = start(["-m", "mask_tools.study", "s.toml", "--jobs", "1"], here, ROOT)
+    process = ForkedStudy("s.toml", "--jobs", "1")
     try:
         wait_for(lambda: (here / "starts.txt").exists() and len(starts(here)) == 2, process)
-        process.send_signal(signum)
+        os.kill(process.pid, signum)
         finish(process)
     finally:
         (here / "hold-2").unlink()

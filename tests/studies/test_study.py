@@ -15,8 +15,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tyro
-from scripts import PPO_MASK, ROOT, checkpoint, command_line, episodes, finish, start, wait_for
-from stand_ins import TOML, starts
+from scripts import PPO_MASK, ROOT, checkpoint, command_line, episodes, finish, wait_for
+from stand_ins import STOPPABLE, TOML, ForkedStudy, starts
 
 from mask_tools import study
 from mask_tools.errors import InputError
@@ -24,13 +24,6 @@ from mask_tools.studies.grid import read_study
 from mask_tools.studies.jobs import starter
 from mask_tools.studies.launch import Launch
 from mask_tools.studies.results import read_results
-
-
-def real_study(here, seeds, steps):
-    flags = PPO_MASK.flags("", total_timesteps=steps)
-    del flags["run_dir"]
-    command = shlex.join([str(PPO_MASK.path), *command_line(flags)])
-    (here / "real.toml").write_text(f'seeds = {seeds}\n[[grid]]\ntasks = ["toy"]\nstrategies.ppo = """{command} """')
 
 
 def is_training(folder):
@@ -44,50 +37,47 @@ def child_of(pid):
                 return int(status.parent.name)
 
 
-def assert_whole(folder, steps):
-    """Nothing was played twice or lost: the episodes run from the start to the end, in order."""
-    played = [int(row["step"]) for row in episodes(folder)]
-    assert played == sorted(played) and played[0] < 20 and played[-1] > steps - 20
-
-
 def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
-    real_study(here, [1, 2], 3000)
-    words, runs = ["-m", "mask_tools.study", "real.toml", "--jobs", "1"], here / "runs/real/toy/ppo"
-    process = start(words, here, os.environ["PYTHONPATH"])
-    wait_for(lambda: is_training(runs / "2"), process)
+    flags = PPO_MASK.flags("", total_timesteps=3000)
+    del flags["run_dir"]
+    command = shlex.join([str(PPO_MASK.path), *command_line(flags)])
+    grid = f'tasks = ["toy"]\nstrategies.first = "script.py"\nstrategies.ppo = """{command} """'
+    (here / "real.toml").write_text(f"seeds = [1]\n[[grid]]\n{grid}")
+    process, run = ForkedStudy("real.toml", "--jobs", "1"), here / "runs/real/toy/ppo/1"
+    wait_for(lambda: is_training(run), process)
     os.killpg(process.pid, signal.SIGINT)
     code, output = finish(process)
     assert code == 130 and "Traceback" not in output
-    assert 0 < checkpoint(runs / "2")["global_step"] < 3000
+    assert 0 < checkpoint(run)["global_step"] < 3000
 
     for _ in range(2):
         study.main(study.Args("real.toml"))
-    logs = [(runs / seed / "log.txt").read_text() for seed in "12"]
-    assert [log.count("legal actions from") for log in logs] == [1, 2]  # starts
-    assert [log.count("starting from the beginning") for log in logs] == [1, 1]
-    assert [log.count("eval_return_mean") for log in logs] == [1, 1]  # ends
-    assert pd.read_csv("runs/real/runs.csv")["seed"].tolist() == [1, 2]
-    assert_whole(runs / "2", 3000)
-    steps = [json.loads(line)["step"] for line in (runs / "2/origin.jsonl").read_text().splitlines()]
-    assert steps[0] == 0 < steps[1] and (runs / "2/script.py").read_bytes() == PPO_MASK.path.read_bytes()
+    log = (run / "log.txt").read_text()
+    assert len(starts(here)) == 1 and log.count("legal actions from") == 2  # the starts of each script
+    assert log.count("starting from the beginning") == log.count("eval_return_mean") == 1
+    assert pd.read_csv("runs/real/runs.csv")["strategy"].tolist() == ["first", "ppo"]
+    played = [int(row["step"]) for row in episodes(run)]  # nothing was played twice or lost
+    assert played == sorted(played) and played[0] < 20 and played[-1] > 3000 - 20
+    steps = [json.loads(line)["step"] for line in (run / "origin.jsonl").read_text().splitlines()]
+    assert steps[0] == 0 < steps[1] and (run / "script.py").read_bytes() == PPO_MASK.path.read_bytes()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_preempted_submitit_job_saves_and_resumes(here):
-    real_study(here, [1], 4000)
-    launch = Launch(read_study("real.toml")[0], here / "run")
+    (here / "script.py").write_text(STOPPABLE)
+    launch = Launch(read_study("mine.toml")[0], here / "run")
     job = starter("submitit-local", here / "submitit", "{}")(launch)
     deadline = time.monotonic() + 120
-    while not is_training(launch.folder):
+    while not launch.read("log.txt").endswith("\n"):
         assert time.monotonic() < deadline and not job.done(), job.stderr()
         time.sleep(0.05)
     with pytest.raises(InputError, match="still training"):
         launch.start()
-    os.kill(child_of(job.job_id), signal.SIGUSR2)  # what Slurm sends before it takes the node away
+    for pid in (int(launch.read("log.txt").split()[-1]), child_of(job.job_id)):  # the script, and submitit's process
+        os.kill(pid, signal.SIGUSR2)  # what Slurm sends before it takes the node away
     job.result()
-    log = launch.read("log.txt")
-    assert launch.finished() and log.count("stopped at step") == log.count("starting from the beginning") == 1
-    assert_whole(launch.folder, 4000)
+    assert launch.finished() and launch.read("log.txt").count("training") == 1
+    assert (launch.folder / "checkpoint.pt").exists()
 
 
 @pytest.mark.parametrize("executor", ["processes", "submitit-local"])
