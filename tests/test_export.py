@@ -73,10 +73,13 @@ def in_a_users_process(path):
         yield run
 
 
+onnx_operators = cache(ONNXRegistry.from_torchlib)  # which torch would list anew for each file
+
+
 @pytest.fixture(autouse=True)
-def quicker(monkeypatch, operators=cache(ONNXRegistry.from_torchlib)):  # noqa: B008
+def quicker(monkeypatch):
     monkeypatch.setattr(examples, "MOST_STATES", 100)
-    monkeypatch.setattr(ONNXRegistry, "from_torchlib", operators)  # torch would list them anew for each file
+    monkeypatch.setattr(ONNXRegistry, "from_torchlib", staticmethod(onnx_operators))
 
 
 def exported(run_dir, suffix=".pt2", **flags):

@@ -38,11 +38,7 @@ def traced(module: nn.Module, example: Arrays) -> torch.export.ExportedProgram:
 def as_pt2(module: nn.Module, example: Arrays) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
-        program = traced(module, example)
-        # Torch 2.6 writes a no_grad block but cannot read it in a new process. With no table, this only inlines it.
-        if any(node.target is torch.ops.higher_order.wrap_with_set_grad_enabled for node in program.graph.nodes):
-            program = program.run_decompositions({})
-        torch.export.save(program, file)
+        torch.export.save(traced(module, example), file)
     return file.getvalue()
 
 

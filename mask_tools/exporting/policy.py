@@ -1,16 +1,25 @@
 """A trained agent's `act` as one torch module, from raw observations to actions as the env takes them."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mask_tools.evaluating.player import Player
 from mask_tools.exporting.inputs import joined
 from mask_tools.exporting.limits import limits_of
 from mask_tools.exporting.noise import Noise
 from mask_tools.runs.loading import Policy
+
+
+class WithoutGradBlocks(TorchFunctionMode):
+    """Keeps a script's `torch.no_grad` out of the file. Torch 2.6 writes such a block, but cannot read it."""
+
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return None if func is torch._C._set_grad_enabled else func(*args, **kwargs or {})
 
 
 class FilePolicy(nn.Module):
@@ -32,7 +41,8 @@ class FilePolicy(nn.Module):
         player = Player(self.agent, self.form, greedy="noise" not in given)
         player.memory = given.get("memory")
         legal = self.limits.legal(given)
-        with Noise(given["noise"].flatten(0, -2)) if "noise" in given else nullcontext(), self.limits.tracing():
+        noise = Noise(given["noise"].flatten(0, -2)) if "noise" in given else nullcontext()
+        with noise, self.limits.tracing(), WithoutGradBlocks():
             action = player(obs, self.limits.for_agent(legal), seat)
 
         is_sound = (obs.reshape(obs.shape[0], -1).float().abs() < 2.0**63).all(-1, keepdim=True)
