@@ -43,7 +43,10 @@ def bonus(order: Order) -> float:
 
 
 class Battle(gym.Env[np.ndarray, np.ndarray]):
-    """What both forms share. One of `bots` is drawn for each game, and `shaping` weighs the bonuses.
+    """What both forms share. One of `bots` is drawn for each game.
+
+    `shaping` weighs the paper's bonuses. `material` pays for each hit point by which our lead over the bot grows, and
+    charges for each by which it shrinks, so an even trade of units earns nothing.
 
     The `mask` "full" allows what the rules do, "partial" every order of a kind that has a legal one, and "none" all.
     Our `corner` is drawn for each game too, unless it is "top-left" or "bottom-right". `teacher_action` gives what the
@@ -61,6 +64,7 @@ class Battle(gym.Env[np.ndarray, np.ndarray]):
         render_mode: str | None = None,
         corner: str = "random",
         teacher: str = "WorkerRush",
+        material: float = 0.0,
     ) -> None:
         self.bots = [bots] if isinstance(bots, str) else list(bots)
         if size not in SIZES:
@@ -79,6 +83,7 @@ class Battle(gym.Env[np.ndarray, np.ndarray]):
         self.teacher = teacher
         self.mask_kind = mask
         self.shaping = shaping
+        self.material = material
         self.render_mode = render_mode
         self.observation_space = gym.spaces.Box(-3, 8, (size, size, 22), np.int8)
         self.action_space = self.make_action_space()
@@ -111,7 +116,9 @@ class Battle(gym.Env[np.ndarray, np.ndarray]):
         return 0.0
 
     def finish_step(self, reward: float) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        lead = self.game.lead()
         self.game.play_on()
+        reward += self.material * (self.game.lead() - lead)
         result = self.game.result()
         self.totals["win"] = int(result == 1)
         return self.observe(), reward + 10 * result, self.game.over, self.game.ticks >= MAX_TICKS, dict(self.totals)

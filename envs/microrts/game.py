@@ -213,6 +213,11 @@ class Game:
             self.ticks += 1
         self.look()
 
+    def lead(self) -> int:
+        """The hit points of all our units, less those of the enemy's."""
+        signs = {SELF: 1, ENEMY: -1}
+        return sum(signs.get(unit.owner, 0) * unit.hit_points for unit in self.units.values())
+
     def result(self) -> int:
         """1 if we have won, -1 if the bot has, and otherwise 0."""
         return {self.player: 1, 1 - self.player: -1}.get(self.state.winner(), 0) if self.over else 0
