@@ -53,7 +53,7 @@ class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints an
     norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    mask_ent_coef: float = 0.08  # weight of the entropy, as a share of its maximum under the mask
+    mask_ent_coef: float = 0.08  # weight of the loss for an entropy below its maximum under the mask
     ent_coef: float | None = None  # CleanRL's plain entropy bonus, in place of that one
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
@@ -175,12 +175,13 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: f
                 v_error = torch.max(v_error, (v_clipped - returns) ** 2)
             v_loss = 0.5 * v_error.mean()
 
-            # MASK: the maximum entropy, log(legal actions), varies by state and task. Divided by it, one weight suits
-            # them all. The clamp is for forced moves, whose maximum is 0.
+            # MASK: the maximum entropy, log(legal actions), varies by state and task, so the loss is on the share of
+            # it that is given up. Being squared, it lets a nearly random policy follow even small advantages.
             max_entropy = dist.mask.sum(-1).log().sum(-1)
-            mask_ent_coef = frac**3 * args.mask_ent_coef / max_entropy.clamp(min=1)  # it fades before the rate does
-            ent_coef = mask_ent_coef if args.ent_coef is None else args.ent_coef
-            loss = pg_loss - (ent_coef * entropy).mean() + args.vf_coef * v_loss
+            given_up = (max_entropy - entropy) / max_entropy.clamp(min=1)  # a forced move's maximum is 0
+            mask_ent_loss = frac**3 * args.mask_ent_coef * 0.5 * given_up**2  # it fades before the learning rate does
+            entropy_loss = mask_ent_loss if args.ent_coef is None else -args.ent_coef * entropy
+            loss = pg_loss + entropy_loss.mean() + args.vf_coef * v_loss
             if args.learn_mask:  # MASK: minus the log of the chance that an unmasked draw is legal
                 unmasked = agent.distribution(logits, torch.ones_like(mb.masks)).logits
                 log_legal = unmasked.masked_fill(~dist.mask, -torch.inf).logsumexp(-1).sum(-1)

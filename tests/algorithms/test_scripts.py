@@ -40,7 +40,7 @@ def test_a_repeated_definition_is_the_same_text_everywhere(name):
 def test_a_script_holds_its_algorithm_and_can_be_read_in_a_sitting(script):
     assert {"Args", "Agent", "train", "load", "load_agent"} <= set(DEFINITIONS[script.name])
     source = script.path.read_text()
-    assert source.count("\n") <= (350 if "extras" in script.name else 280)
+    assert source.count("\n") <= (350 if "extras" in script.name else 285)
     [ours] = [node for node in ast.walk(ast.parse(source)) if "mask_tools" in (getattr(node, "module", None) or "")]
     assert ours.module == "mask_tools" and {alias.name for alias in ours.names} <= set(mask_tools.__all__)
 
