@@ -117,7 +117,8 @@ class Actions:
         parts = [np.isin(np.arange(n) + start, part) for n, start, part in zip(self.nvec, self.start, listed)]
         one_list_each = len(listed) == len(self.nvec) and any(part.ndim for part in listed)
         distinct_and_in_range = [part.sum() for part in parts] == [part.size for part in listed]
-        if not (one_list_each and distinct_and_in_range):
+        is_a_mask = any(part.dtype == bool for part in listed)  # [True, False] would pass for the actions 1 and 0
+        if is_a_mask or not (one_list_each and distinct_and_in_range):
             raise InputError(f"--mask-indices expects distinct actions of {self.space}, found {listed}")
         return np.concatenate(parts)
 

@@ -49,6 +49,17 @@ def play(env, policy):
     return np.array(boards), reward, info
 
 
+@pytest.mark.parametrize("corner", CORNERS)
+def test_material_charges_for_each_hit_point_of_the_lead_that_is_lost(corner):
+    """We wait, and lose a base of 10 hit points and a worker of 1. What the bot has built by then counts too."""
+    env = gym.make("envs:MicrortsBattle8x8-v0", bots="WorkerRush", corner=corner, shaping=0, material=0.5)
+    env = gym.wrappers.RecordEpisodeStatistics(env)
+    boards, _, info = play(env, lambda obs: np.zeros(64, int))
+    their_workers = (boards[-1, ..., 1] * boards[-1, ..., 5]).sum()
+    assert their_workers > 1
+    assert info["episode"]["r"] == -10 - 0.5 * (10 + 1) - 0.5 * (their_workers - 1)
+
+
 @pytest.mark.parametrize("size", [8, 10, 16])
 def test_the_same_orders_give_the_same_view_from_both_corners(size):
     games = []

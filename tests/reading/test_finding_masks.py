@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
+from gymnasium.spaces import Discrete
 from scripts import DQN, MASKED_PPO, PPO_FULL, PPO_MASK, SELFPLAY, checkpoint, each, episodes, fingerprint, scalars
 
 from mask_tools.errors import InputError
@@ -72,6 +73,13 @@ def test_two_masks_that_disagree_ask_which(script, tmp_path):
 def test_a_missing_or_wrong_mask_is_an_error_that_says_what_helps(script, env, flags, message, tmp_path):
     with pytest.raises(InputError, match=message):
         script.train_flat(tmp_path, env=env, **flags)
+
+
+def test_a_boolean_mask_of_two_actions_is_not_taken_for_a_list_of_them():
+    actions = Actions(Discrete(2), mask_indices=True)
+    assert actions.mask_from_indices([1]).tolist() == [False, True]
+    with pytest.raises(InputError, match="expects distinct actions"):
+        actions.mask_from_indices([True, False])
 
 
 @each(MASKED)
