@@ -60,10 +60,8 @@ def add_to_page(app: Any, page: str, source: list[str]) -> None:
 
 
 def render_docstring(app: Any, kind: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
-    """Our docstrings are Markdown. An adapter's options stand in the docstring of its module."""
+    """Our docstrings are Markdown."""
     text = "\n".join(lines)
-    if kind == "class" and ".adapters." in thing.__module__:
-        text = f"{inspect.getmodule(thing).__doc__}\n\n{text}"
     text = re.sub(r"(?m)^(\S.*\n)(?=    )", r"\1\n", text)  # an indented block needs a blank line before it
     html = MarkdownIt("commonmark", {"html": False}).render(text)
     lines[:] = [".. raw:: html", "", *(f"   {line}" for line in html.splitlines()), ""] if html else []
