@@ -19,11 +19,13 @@ from scipy.stats import binomtest
 
 from mask_tools.adapters.players import Player, PlayError, Policy, Seat
 from mask_tools.errors import run_program
+from mask_tools.evaluating.games import teams_in
 from mask_tools.human import Human
 from mask_tools.runs.flags import env_keywords
 from mask_tools.stepping.making import make_env, seed_globals, wrap
 
 OUTCOMES = ("win", "draw", "loss")
+TRIAL_GAMES = 30  # of random play, which show who is whose teammate
 
 
 @dataclass
@@ -95,9 +97,9 @@ class Results:
         return "\n".join(lines)
 
 
-def outcome_for(agent: Any, returns: dict[Any, float]) -> str:
-    """As in the scripts' evaluation, to win is to have the highest return alone."""
-    best_other = max(total for other, total in returns.items() if other != agent)
+def outcome_for(agent: Any, returns: dict[Any, float], team: Sequence[Any]) -> str:
+    """As in the scripts' evaluation, to win is to earn more than all who are not in the agent's team."""
+    best_other = max((total for other, total in returns.items() if other not in team), default=0.0)
     if returns[agent] == best_other:
         return "draw"
     return "win" if returns[agent] > best_other else "loss"
@@ -144,9 +146,21 @@ def play_game(
         raise PlayError("a player left env.agents before its last turn, so its last reward would be lost")
     if not np.isfinite(list(returns.values())).all():
         raise PlayError(f"the returns are not all finite: {returns}")
-    for agent, human in humans.items():
-        human.see_result(outcome_for(agent, returns), returns[agent])
     return returns, moves
+
+
+def find_teams(game: AECEnv, seats: list[Seat], max_moves: int) -> dict[Any, list[Any]]:
+    """For each agent, those that earn the same as it in every game of random play, itself among them."""
+    agents = [seat.agent for seat in seats]
+    if len(agents) == 2:
+        return {agent: [agent] for agent in agents}
+    rng = np.random.default_rng(0)
+    table = {seat.agent: Player("random", seat, None, 0) for seat in seats}
+    returns = []
+    for seed in range(TRIAL_GAMES):
+        game.reset(seed=seed)
+        returns.append(list(play_game(game, table, rng, 0, max_moves)[0].values()))
+    return {agent: [agents[seat] for seat in team] for agent, team in zip(agents, teams_in(np.array(returns)))}
 
 
 def match(
@@ -184,6 +198,7 @@ def match(
         for seat in seats:
             seat.expect_lists()
 
+    teams = find_teams(game, seats, max_moves)
     rng = np.random.default_rng(seed)
     results = Results([])
     for number in range(games):
@@ -198,7 +213,11 @@ def match(
                 raise
             print("\nThanks for playing. The unfinished game is not counted.")
             break
-        results.games.append(Game(agent, outcome_for(agent, returns), returns[agent], str(moves), bool(game.agents)))
+        outcomes = {other: outcome_for(other, returns, teams[other]) for other in returns}
+        for other, player in tables[first].items():
+            if isinstance(player.policy, Human):
+                player.policy.see_result(outcomes[other], returns[other])
+        results.games.append(Game(agent, outcomes[agent], returns[agent], str(moves), bool(game.agents)))
     return results
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pettingzoo
 import pytest
 import tyro
+from known_envs import Hands
 from play_toys import Duel, Plot, TwoParts, first_legal
 from scripts import ROOT, SELFPLAY
 
@@ -237,3 +238,20 @@ def test_moves_whose_names_differ_only_in_case_stay_apart(typed):
     typed("bxc3", "bxc3 #1")
     match(game, ["human", "random"], 1)
     assert game.actions == [1]
+
+
+class Partners(Hands):
+    """A game of "match" in which each of the two players has a silent partner, who earns the same."""
+
+    possible_agents = ["first", "second", "first's partner", "second's partner"]
+
+    def move(self, action):
+        super().move(action)
+        if any(self.terminations.values()):
+            self.rewards |= {f"{agent}'s partner": self.rewards[agent] for agent in ("first", "second")}
+
+
+def test_a_win_that_is_shared_with_a_partner_is_a_win():
+    """All show the same side, so the first and its partner always win."""
+    by_seat = match(Partners("match"), [ZERO, ZERO], games=8).by_seat()
+    assert [counts(results) for results in by_seat.values()] == [[2, 0, 0], [0, 0, 2], [2, 0, 0], [0, 0, 2]]

@@ -58,7 +58,11 @@ class Seated:
 
 def find_teams(arena: Arena) -> list[list[int]]:
     """For each seat, those that earn the same as it in every game of random play, itself among them."""
-    returns = np.array([game["by seat"] for game in arena.play(AtRandom())])  # (games, seats)
+    return teams_in(np.array([game["by seat"] for game in arena.play(AtRandom())]))
+
+
+def teams_in(returns: np.ndarray) -> list[list[int]]:
+    """The same from the returns of those games, (games, seats)."""
     seats = range(returns.shape[1])
     if len(np.unique(returns, axis=0)) < 2:  # these games show nothing
         return [[seat] for seat in seats]
