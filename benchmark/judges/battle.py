@@ -1,7 +1,7 @@
 """Plays runs of extras/ppo_team_mask.py on the whole game of microRTS against each bot, from each corner.
 
-    python -m mask_tools.study benchmark/studies/battle.toml
-    python -m benchmark.judges.battle runs/battle
+    python -m mask_tools.study benchmark/studies/battle_wins.toml
+    python -m benchmark.judges.battle runs/battle_wins
     python -m benchmark.judges.battle --baseline 8x8
 
 Actions are sampled, since a scripted bot answers the same moves in the same way.
@@ -53,14 +53,14 @@ def against(policy: Callable[..., Any], args: Any, bot: str, games: int = GAMES,
     return won / games, len(courses)
 
 
-def judge(run_dir: Path | None, args: Any, corner: str, games: int, bots: list[str]) -> store.Row:
-    """With no run, the scripted worker rush plays."""
+def judge(run_dir: Path | None, args: Any, corner: str, games: dict[str, int]) -> store.Row:
+    """`games` has their number for each bot. With no run, the scripted worker rush plays."""
     rng = np.random.default_rng(EVAL_SEED)
     policy = ppo_team_mask.load(run_dir) if run_dir else lambda obs, masks, **_: worker_rush(obs, masks, rng)
-    played = {bot: against(policy, args, bot, games, corner=corner) for bot in bots}
+    played = {bot: against(policy, args, bot, count, corner=corner) for bot, count in games.items() if count}
     shares = {bot: share for bot, (share, _) in played.items()}
     shares["mean"] = float(np.mean([shares[bot] for bot in MIX]))
-    if unseen := [shares[bot] for bot in bots if bot not in MIX]:
+    if unseen := [shares[bot] for bot in played if bot not in MIX]:
         shares |= {"unseen_mean": float(np.mean(unseen)), "unseen_worst": min(unseen)}
     figures: store.Row = {name: f"{share:.2f}" for name, share in shares.items()}
     return figures | {"distinct": sum(distinct for _, distinct in played.values())}
@@ -81,15 +81,15 @@ def main(
     folder: tyro.conf.Positional[Path | None] = None,
     baseline: str = "16x16",
     games: int = GAMES,
-    unseen: bool = True,
+    unseen_games: int = 10,
     gif: Path | None = None,
 ) -> None:
     """
     Args:
         folder: a run, or a folder of runs. Without one, the scripted worker rush is judged.
         baseline: the board that it plays on.
-        games: against each bot, from each corner.
-        unseen: also play the bots that no training meets.
+        games: against each of the four bots of training, from each corner.
+        unseen_games: the same for each of the other bots.
         gif: in place of judging, draw the first game that the first run wins against Coac.
     """
     players: list[tuple[Path | None, Any, store.Row]] = []
@@ -109,10 +109,12 @@ def main(
         players.append((path.parent, args, key | {"weights": store.weights_digest(path.parent)}))
     if not players:
         raise SystemExit(f"error: no run in {folder} has finished: see docs/benchmarks.md")
-    bots = list(BOTS if unseen else MIX)
+    if games < 1 or unseen_games < 0:
+        raise SystemExit("error: --games must be at least 1, and --unseen-games at least 0")
+    counts = {bot: games if bot in MIX else unseen_games for bot in BOTS}
     for (run_dir, args, key), corner in product(players, CORNERS):
-        key = key | {"task": f"{key['task']}, {corner}", "games": games, "bots": len(bots)}
-        store.run_once(store.NEW / "battle_corners.csv", key, partial(judge, run_dir, args, corner, games, bots))
+        key = key | {"task": f"{key['task']}, {corner}", "games": games, "unseen_games": unseen_games}
+        store.run_once(store.NEW / "battle_corners.csv", key, partial(judge, run_dir, args, corner, counts))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def test_an_unknown_corner_or_bot_is_named(keywords):
 
 def test_the_judge_counts_the_scripted_rushs_wins_against_the_slow_bots():
     args = TEAM.module.Args(env_id="envs:MicrortsBattle8x8-v0")
-    figures = battle.judge(None, args, "bottom-right", 1, [*MIX, "Passive"])
+    figures = battle.judge(None, args, "bottom-right", dict.fromkeys([*MIX, "Passive"], 1))
     assert (figures["LightRush"], figures["unseen_mean"], figures["distinct"]) == ("1.00", "1.00", 5)
     assert figures["mean"] == f"{sum(float(figures[bot]) for bot in MIX) / 4:.2f}"
 
