@@ -54,7 +54,7 @@ class Args(RunArgs):  # RunArgs has the flags for the env, wandb, checkpoints an
     norm_adv: bool = False  # standardise each minibatch's advantages, which underweights rare rewards
     clip_coef: float = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the change of the value too
-    mask_ent_coef: float = 0.12  # weight of the loss for an entropy below its maximum under the mask
+    mask_ent_coef: float = 0.16  # weight of the loss for an entropy below its maximum under the mask
     ent_coef: float | None = None  # CleanRL's plain entropy bonus, in place of that one
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 0.5  # limit on the gradient's norm
