@@ -25,7 +25,7 @@ from mask_tools.studies.results import Results, read_results
 ROOT = Path(__file__).parent.parent
 RESULTS = store.PUBLISHED
 FIGURES = [("paper", "return"), ("paper", "approx_kl"), ("quick", "return"), ("extras", "return")]  # study and tag
-EARLIER = "\n† Measured with [earlier defaults](benchmarks.md#repeating-a-result), and not yet repeated.\n"
+EARLIER = "\n† Measured with [other settings than the defaults](benchmarks.md#repeating-a-result).\n"
 # A page marks a table as <!-- paper: return -->, the table, <!-- end -->.
 MARKED = re.compile(r"(?s)(<!-- (\w+): ([^>]*) -->\n).*?(<!-- end -->)")
 
@@ -104,7 +104,7 @@ def stored_table(path: Path, columns: list[str]) -> str:
     rows = [["task", "learner", *(column.replace("_", " ") for column in columns)]]
     for names, runs in pd.read_csv(path, dtype=str, keep_default_na=False).groupby(["task", "learner"]):
         rows.append([*names, *(", ".join(filter(None, runs[column])) for column in columns)])
-    return markdown(rows)
+    return markdown([row for row in rows if any(row[2:])])
 
 
 def causes_table(learners: list[str]) -> str:
