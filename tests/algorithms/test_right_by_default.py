@@ -67,7 +67,7 @@ def test_one_glitch_is_outlived(script, flags, glitch, steps, tmp_path):
 
 
 def test_a_range_that_took_in_the_glitch_would_hide_the_lamp(tmp_path, monkeypatch):
-    monkeypatch.setattr(ObsNorm, "widened_range", lambda *_, can_stray: (np.full(2, -9999.0), np.ones(2)))
+    monkeypatch.setattr(ObsNorm, "_widened_range", lambda *_, can_stray: (np.full(2, -9999.0), np.ones(2)))
     Lamp.steps = 0
     assert train(PPO_MASK, tmp_path, "Lamp", 6000, {"obs": -9999})["eval_return_mean"] < 3.5
 

@@ -14,7 +14,7 @@ from benchmark.judges import learning
 from mask_tools import study
 from mask_tools.studies.grid import read_study
 
-TRIALS = [trial for trial in read_study(ROOT / "benchmark/studies/learning.toml") if trial.seed == 1]
+TRIALS = [trial for trial in read_study(ROOT / "benchmark/studies/learning.toml") if trial.seed == 11]
 
 
 def test_every_command_has_flags_that_its_script_takes_and_every_published_row_has_a_command():
