@@ -152,7 +152,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: f
     clipfracs = []
     for _ in range(args.update_epochs):
         for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
-            mb = Batch(*(field[mb_inds] for field in batch))
+            mb = Batch(*(field[mb_inds] for field in batch))  # obs[mb_inds], masks[mb_inds], and so on
             logits = agent.actor(mb.obs)
             dist = agent.distribution(logits, mb.masks)  # MASK: the mask that was stored when sampling
             entropy = dist.entropy().sum(-1)  # over the components, like the log-probability

@@ -213,7 +213,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, frac: f
     clipfracs = []
     for _ in range(args.update_epochs):
         for mb_inds in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
-            mb = Batch(*(field[mb_inds] for field in batch))
+            mb = Batch(*(field[mb_inds] for field in batch))  # obs[mb_inds], masks[mb_inds], and so on
             # BOUNDS: those that were stored when sampling, with the masks, for the env has moved on.
             newlogprob, entropy = agent.log_prob_and_entropy(mb.obs, mb.bounds, mb.unit_actions)
             logratio = newlogprob - mb.logprobs
