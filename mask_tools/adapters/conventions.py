@@ -23,7 +23,9 @@ def choices(space: Any) -> list[range]:
         return [range(2)] * spaces.flatdim(space)
     if isinstance(space, spaces.MultiDiscrete):
         return [range(start, start + size) for start, size in zip(space.start.flat, space.nvec.flat)]
-    raise TypeError(f"a mask needs Discrete, MultiDiscrete or MultiBinary actions, not {space}")
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer):
+        return [range(int(low), int(high) + 1) for low, high in zip(space.low.flat, space.high.flat)]
+    raise TypeError(f"a mask needs Discrete, MultiDiscrete, MultiBinary or a Box of integers, not {space}")
 
 
 def component_sizes(space: Any) -> tuple[int, ...]:

@@ -215,7 +215,9 @@ def weigh(readings: list[Reading], states: list[list[Try]], what: str = "the mas
             if stands_out and prevails(grades[reading], len(states) / 4):
                 best = reading
         if best:
-            text = f"with {best}, the forbidden actions {sign} in {(grades[best] > 0).sum()} of {len(states)} states"
+            tested = sum(len({each.allowed.get(best) for each in tries}) > 1 for tries in states)
+            share = f"{(grades[best] > 0).sum()} of the {tested} states in which both kinds were tried"
+            text = f"with {best}, the forbidden actions {sign} in {share}"
             return Evidence(best, text, sum(grade(best, tries, sign)[1] for tries in states), what)
     if len(states) < ENOUGH:
         return Evidence(None, TOO_FEW.format(what))

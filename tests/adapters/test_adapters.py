@@ -80,6 +80,8 @@ def test_an_adapter_refuses_what_it_cannot_adapt(name):
         (spaces.MultiDiscrete([3, 2]), ([0, 1, 0], [0, 0]), {"fill_empty": True}, [0, 1, 0, 1, 0]),
         (spaces.MultiDiscrete([3, 2]), [(2, 0), (0, 1)], {"form": "combinations"}, [[0, 1], [0, 0], [1, 0]]),
         (spaces.MultiBinary(2), [0, 1], {}, [1, 0, 1, 1]),
+        (spaces.Box(2, 4, (1,), int), [1, 0, 0], {"invert": True}, [0, 1, 1]),
+        (spaces.Box(254, 255, (2,), np.uint8), [[255], [254]], {"form": "indices"}, [0, 1, 1, 0]),
         (spaces.Dict(b=FOUR, a=spaces.Discrete(2)), {"a": None, "b": [3]}, {"form": "indices"}, [0, 0, 0, 1, 1, 1]),
     ],
 )

@@ -144,6 +144,16 @@ class Dial(gym.Env):
         return 0, float(action.item() - 2 == np.flatnonzero(self.action_masks())[-1]), True, False, {}
 
 
+class BackwardDial(gym.Wrapper):
+    """Its mask marks the jammed setting."""
+
+    def __init__(self):
+        super().__init__(Dial())
+
+    def action_masks(self):
+        return ~self.env.action_masks()
+
+
 class Endless(Dial):
     def __init__(self):
         self.action_space = spaces.Discrete(10**9)

@@ -1,5 +1,7 @@
 """Unusual interfaces get the command that trains them, or a refusal with the next step."""
 
+import re
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -58,6 +60,12 @@ def test_bounds_from_a_box_are_kept_and_learned_within():
 def test_a_box_of_whole_numbers_takes_a_mask(shape):
     command, _ = diagnose("odd_envs:Dial", kwargs={"shape": shape})
     assert run(command)["eval_return_mean"] == 1
+
+
+def test_an_inverted_mask_over_a_box_of_integers_gets_a_command_that_trains():
+    command, report = diagnose("odd_envs:BackwardDial")
+    assert "MaskInInfo" in str(command) and re.search(r"were refused in (\d+) of the \1 states", report)
+    assert run(command, steps=3000, learning_rate=0.01)["eval_return_mean"] == 1
 
 
 @pytest.mark.parametrize("name, kwargs", [("Endless", {}), ("Dial", {"high": 2**63 - 1})])
