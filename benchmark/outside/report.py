@@ -37,7 +37,7 @@ def read_runs(rows: list[store.Row]) -> pd.DataFrame:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 2):g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 2):zg}"
 
 
 class TaskRuns:
