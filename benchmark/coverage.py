@@ -5,11 +5,14 @@ python -m benchmark.coverage
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import tyro
 from scipy import stats
 
+from benchmark import store
 from mask_tools.studies import intervals
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -19,6 +22,8 @@ SHAPES: dict[str, Draw] = {
     "skewed": lambda rng, size: -rng.exponential(size=size),
     "a third of seeds fail": lambda rng, size: rng.normal(size=size) * 0.1 - 3 * (rng.random(size) < 1 / 3),
 }
+TASKS = 4
+REPEATS = 1000  # simulated studies
 LEAD = 0.5  # of the first strategy over the second
 MANY = 400_000  # draws that stand for the truth
 
@@ -67,15 +72,16 @@ def coverage(draw: Draw, seeds: int, tasks: int, repeats: int, seed: int = 0) ->
     return {name: float(np.mean(hit)) for name, hit in hits.items()}
 
 
-def main(
-    seeds: tuple[int, ...] = (3, 5, 10), tasks: tuple[int, ...] = (2, 4), repeats: int = 1000, seed: int = 1
-) -> None:
+def measure(draw: Draw, seeds: int) -> store.Row:
+    shares = coverage(draw, seeds, TASKS, REPEATS, seed=1)
+    return {name.replace(", ", "_by_"): f"{share:.1%}" for name, share in shares.items()}
+
+
+def main(seeds: tuple[int, ...] = (3, 5), results: Path = store.NEW / "coverage.csv") -> None:
     for shape, draw in SHAPES.items():
-        for seed_count in seeds:
-            for task_count in tasks:
-                shares = coverage(draw, seed_count, task_count, repeats, seed)
-                figures = "; ".join(f"{name} {share:.1%}" for name, share in shares.items())
-                print(f"{shape}, {seed_count} seeds, {task_count} tasks: {figures}", flush=True)
+        for count in seeds:
+            key = {"task": shape, "learner": f"{count} seeds", "seed": 1}
+            store.run_once(results, key, partial(measure, draw, count))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Times one side of a comparison: one of our scripts, or a peer with the same settings.
 
-A side imports what it needs only when it starts, so that its peak memory is its own, and so that our scripts can come
-from another checkout.
+A side imports what it needs only when it starts, so that its peak memory is its own.
 """
 
 import contextlib
@@ -15,7 +14,6 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +21,6 @@ import numpy as np
 from benchmark.timing.workloads import Stopwatch, Timed, TimedBatch
 
 Settings = dict[str, Any]  # fields of a script's Args, or keywords of an env
-ROOT = Path(__file__).parents[2]
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -35,26 +32,16 @@ def measure(learn: Callable[[int], Any], watch: Stopwatch) -> dict[str, float]:
     with contextlib.redirect_stdout(io.StringIO()):
         learn(watch.marks[-1] + 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return watch.result() | {"peak_mb": peak}
+    return {"sps": watch.steps_a_second(), "peak_mb": peak}
 
 
-def ours(script: str, env: Settings, flags: Settings, watch: Stopwatch, checkout: Path = ROOT) -> dict[str, float]:
+def ours(script: str, env: Settings, flags: Settings, watch: Stopwatch) -> dict[str, float]:
     """`env` has the keywords of `Timed`, or with no `env_id` those of `TimedBatch`."""
-    sys.path.insert(0, str(checkout))
-    module, package = importlib.import_module(script), importlib.import_module("mask_tools")
-    if not all(Path(str(one.__file__)).is_relative_to(checkout) for one in (module, package)):
-        raise SystemExit(f"error: {checkout} is no checkout with {script} and mask_tools")
+    module = importlib.import_module(script)
     env_id = f"benchmark.timing.workloads:{'Timed' if 'env_id' in env else 'TimedBatch'}"
     with tempfile.TemporaryDirectory() as run_dir:
         args = partial(module.Args, env_id=env_id, env_kwargs=json.dumps(env), run_dir=run_dir, **flags)
         return measure(lambda steps: module.train(args(total_timesteps=steps, cuda=False, eval_episodes=0)), watch)
-
-
-def bare_loop(script: str, env: Settings, flags: Settings, watch: Stopwatch) -> dict[str, float]:
-    from benchmark.peers.bare_loop import learn
-
-    settings = [flags[name] for name in ("num_steps", "update_epochs", "num_minibatches")]
-    return measure(lambda steps: learn(TimedBatch(flags["num_envs"], **env), steps, *settings), watch)
 
 
 def sb3(script: str, env: Settings, flags: Settings, watch: Stopwatch) -> dict[str, float]:

@@ -69,21 +69,16 @@ class Stopwatch:
         self.baton = baton
         self.first = first
         self.count = 0
-        self.in_env = 0.0
-        self.began = np.zeros(3)
-        self.totals = np.zeros(3)
-
-    def now(self) -> np.ndarray:
-        """CPU seconds, wall seconds, and the wall seconds spent in the env, whose clock is the cheaper to read."""
-        return np.array([time.process_time(), time.perf_counter(), self.in_env])
+        self.began = 0.0
+        self.seconds = 0.0
 
     def tick(self, steps: int = 1) -> None:
         if self.count in self.marks:
             if self.count != self.marks[0]:
-                self.totals += self.now() - self.began
+                self.seconds += time.process_time() - self.began
             if self.baton:
                 self.hand_over(self.baton)
-            self.began = self.now()
+            self.began = time.process_time()
         self.count += steps
 
     def hand_over(self, baton: Connection) -> None:
@@ -92,9 +87,8 @@ class Stopwatch:
         if self.first or self.count != self.marks[-1]:  # the second side has the last turn
             baton.recv()
 
-    def result(self) -> dict[str, float]:
-        cpu, wall, in_env = self.totals
-        return {"sps": (self.marks[-1] - self.marks[0]) / cpu, "env_share": in_env / wall}
+    def steps_a_second(self) -> float:
+        return (self.marks[-1] - self.marks[0]) / self.seconds
 
 
 class Timed(gym.Wrapper):
@@ -105,25 +99,15 @@ class Timed(gym.Wrapper):
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         ours = {"Free": Free, "Ring": Ring}
         super().__init__(ours[env_id](**kwargs) if env_id in ours else gym.make(env_id, **kwargs))
-        self.method = getattr(self.unwrapped, "action_masks", lambda: self.info["action_mask"])
-
-    def action_masks(self) -> np.ndarray:
-        start = time.perf_counter()
-        mask = self.method()
-        self.watch.in_env += time.perf_counter() - start
-        return mask
+        self.action_masks = getattr(self.unwrapped, "action_masks", lambda: self.info["action_mask"])
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        start = time.perf_counter()
         obs, self.info = self.env.reset(**kwargs)
-        self.watch.in_env += time.perf_counter() - start
         return obs, self.info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         self.watch.tick()
-        start = time.perf_counter()
         obs, reward, terminated, truncated, self.info = self.env.step(action)
-        self.watch.in_env += time.perf_counter() - start
         return obs, reward, terminated, truncated, self.info
 
 
@@ -149,10 +133,8 @@ class TimedBatch(gym.vector.VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         Timed.watch.tick(self.num_envs)
-        start = time.perf_counter()
         self.t = (self.t + 1) % 200
         ended = self.t == 0
         reward = (self.t % 3 - 1).astype(np.float32)
         obs = self.free.table[self.t]
-        Timed.watch.in_env += time.perf_counter() - start
         return obs, reward, ended, np.zeros_like(ended), {}

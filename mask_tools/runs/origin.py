@@ -5,6 +5,7 @@ import platform
 import shlex
 import time
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -33,17 +34,22 @@ def keep_script(folder: Path, source: bytes, stem: str = "script") -> str:
     return name
 
 
-def record_origin(folder: Path, script: str, words: list[str], **more: object) -> None:
-    """Adds a line to origin.jsonl for this start. A script with no file, as in a notebook, leaves no copy."""
-    versions = {"python": platform.python_version(), "platform": platform.platform()}
+@cache  # a process keeps running the versions that it has imported
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "platform": platform.platform()}
     for package in RECORDED_PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            found[package] = metadata.version(package)
+    return found
+
+
+def record_origin(folder: Path, script: str, words: list[str], **more: object) -> None:
+    """Adds a line to origin.jsonl for this start. A script with no file, as in a notebook, leaves no copy."""
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": shlex.join(["python", *words]),
         "script": keep_script(folder, Path(script).read_bytes()) if Path(script).is_file() else None,
-        "versions": versions,
+        "versions": versions(),
     }
     path = folder / "origin.jsonl"
     earlier = path.read_text("utf-8") if path.exists() else ""
