@@ -31,7 +31,8 @@ class Logs:
     def __init__(self, args: RunArgs, folder: Path, step: int, tracker: Tracker | None, stack: ExitStack) -> None:
         self.tracker = tracker
         # `tensorboard --load_fast false` drops the steps that a resume plays again, if the first run gave this too.
-        self.writer = stack.enter_context(SummaryWriter(folder.resolve(), purge_step=step + 1))
+        # The default queue holds fewer scalars than one update logs, so training would wait for the writer.
+        self.writer = stack.enter_context(SummaryWriter(folder.resolve(), purge_step=step + 1, max_queue=100))
         path = folder / "episodes.csv"
         self.info_columns = [info_column(key) for key in args.log_info]
         columns = rewind_episodes(path, step, self.info_columns)

@@ -62,7 +62,8 @@ def test_a_rollout_in_which_nobody_decides_goes_on_until_somebody_does(tmp_path)
     assert len(losses) == 2 and np.isfinite(losses).all()
 
 
-def test_a_team_that_never_decides_is_refused(tmp_path):
+def test_a_team_that_never_decides_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("mask_tools.stepping.single.MOST_IDLE_STEPS", 100)
     with pytest.raises(InputError, match="no agent has had a legal action"):
         TEAM.train(tmp_path, "team_envs:Shifts", {"masks": [[[0, 0, 0], [0, 0, 0]]]}, num_envs=1)
 

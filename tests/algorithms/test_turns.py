@@ -61,6 +61,7 @@ def test_ppo_credits_every_reward_once_wherever_a_rollout_ends(game, truncate, n
     monkeypatch.setattr(module.Agent, "get_value", lambda self, x, seat: x @ torch.tensor([100, 1000.0]))
     updates = spy(monkeypatch, module, "update")
     flags = {"num_envs": 1, "num_steps": num_steps, "gamma": 0.5, "gae_lambda": 0.0, "learning_rate": 0.0}
+    flags |= {"total_timesteps": 64 if num_steps > 1 else 24, "eval_episodes": 0}
     play(SELFPLAY, tmp_path, turns, {"truncate": truncate}, norm_reward=False, norm_obs=False, **flags)
     batches = [args[2] for args, _ in updates]
     credited = [(tuple(o), r) for b in batches for o, r in zip(b[0].tolist(), (b[5] + b[6]).tolist())]
@@ -117,7 +118,7 @@ def test_evaluation_plays_every_seat(script, tmp_path):
 @pytest.mark.parametrize("learning_rate", [3e-3, 0.0])
 def test_self_play_learns_to_beat_random_play_at_cards(script, learning_rate, tmp_path):
     args = script.module.Args(env_id="envs:CardsAEC-v0", eval_episodes=200, hidden_sizes=(64,))
-    args.total_timesteps = 24_000 if learning_rate else 4000
+    args.total_timesteps = 24_000 if learning_rate else 1000
     args.learning_rate, args.run_dir = learning_rate, str(tmp_path)
     win_rate = script.module.train(args)["eval_win_rate"]
     assert win_rate > 0.75 if learning_rate else win_rate < 0.7

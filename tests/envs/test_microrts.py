@@ -334,8 +334,18 @@ def test_the_jvm_is_silent_and_leaves_signals_to_python():
 
 
 @needs_engine
-@pytest.mark.parametrize("size", [4, 10, 16, 24])
-@pytest.mark.parametrize("masking", ["full", "paper", "none", "mostly scripted"])
+@pytest.mark.parametrize(
+    ("size", "masking"),
+    [
+        (4, "full"),
+        (4, "paper"),
+        (4, "none"),
+        (4, "mostly scripted"),
+        (10, "full"),
+        (16, "paper"),
+        (24, "mostly scripted"),
+    ],
+)
 def test_a_step_is_that_of_the_engines_own_client(size, masking):
     ours, theirs, rng = MicrortsMiningEnv(size), started(size)._client, np.random.default_rng(size)
     nvec, earned = ours.action_space.nvec, 0

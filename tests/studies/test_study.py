@@ -38,7 +38,7 @@ def child_of(pid):
 
 
 def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
-    flags = PPO_MASK.flags("", total_timesteps=3000)
+    flags = PPO_MASK.flags("", total_timesteps=1500)
     del flags["run_dir"]
     command = shlex.join([str(PPO_MASK.path), *command_line(flags)])
     grid = f'tasks = ["toy"]\nstrategies.first = "script.py"\nstrategies.ppo = """{command} """'
@@ -48,7 +48,7 @@ def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
     os.killpg(process.pid, signal.SIGINT)
     code, output = finish(process)
     assert code == 130 and "Traceback" not in output
-    assert 0 < checkpoint(run)["global_step"] < 3000
+    assert 0 < checkpoint(run)["global_step"] < 1500
 
     for _ in range(2):
         study.main(study.Args("real.toml"))
@@ -57,7 +57,7 @@ def test_an_interrupted_study_goes_on_and_does_each_run_exactly_once(here):
     assert log.count("starting from the beginning") == log.count("eval_return_mean") == 1
     assert pd.read_csv("runs/real/runs.csv")["strategy"].tolist() == ["first", "ppo"]
     played = [int(row["step"]) for row in episodes(run)]  # nothing was played twice or lost
-    assert played == sorted(played) and played[0] < 20 and played[-1] > 3000 - 20
+    assert played == sorted(played) and played[0] < 20 and played[-1] > 1500 - 20
     steps = [json.loads(line)["step"] for line in (run / "origin.jsonl").read_text().splitlines()]
     assert steps[0] == 0 < steps[1] and (run / "script.py").read_bytes() == PPO_MASK.path.read_bytes()
 
