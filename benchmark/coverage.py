@@ -72,16 +72,16 @@ def coverage(draw: Draw, seeds: int, tasks: int, repeats: int, seed: int = 0) ->
     return {name: float(np.mean(hit)) for name, hit in hits.items()}
 
 
-def measure(draw: Draw, seeds: int) -> store.Row:
-    shares = coverage(draw, seeds, TASKS, REPEATS, seed=1)
+def measure(shape: str, seeds: int) -> store.Row:
+    shares = coverage(SHAPES[shape], seeds, TASKS, REPEATS, seed=1)
     return {name.replace(", ", "_by_"): f"{share:.1%}" for name, share in shares.items()}
 
 
 def main(seeds: tuple[int, ...] = (3, 5), results: Path = store.NEW / "coverage.csv") -> None:
-    for shape, draw in SHAPES.items():
+    for shape in SHAPES:
         for count in seeds:
             key = {"task": shape, "learner": f"{count} seeds", "seed": 1}
-            store.run_once(results, key, partial(measure, draw, count))
+            store.run_once(results, key, partial(measure, shape, count))
 
 
 if __name__ == "__main__":

@@ -18,14 +18,13 @@ from benchmark import store
 from benchmark.outside import report as outside
 from mask_tools.errors import errors_as_messages
 from mask_tools.studies import figures, tables
-from mask_tools.studies.markup import as_markdown, number
 from mask_tools.studies.markup import markdown_rows as markdown
+from mask_tools.studies.markup import number
 from mask_tools.studies.results import Results, read_results
 
 ROOT = Path(__file__).parent.parent
 RESULTS = store.PUBLISHED
-FIGURES = [("paper", "return"), ("paper", "approx_kl"), ("quick", "return"), ("extras", "return")]  # study and tag
-EARLIER = "\n† Measured with [other settings than the defaults](benchmarks.md#repeating-a-result).\n"
+FIGURES = ["paper", "extras"]  # the studies whose returns are drawn
 # A page marks a table as <!-- paper: return -->, the table, <!-- end -->.
 MARKED = re.compile(r"(?s)(<!-- (\w+): ([^>]*) -->\n).*?(<!-- end -->)")
 
@@ -44,14 +43,6 @@ def beside_the_authors(folder: Path, cells: tables.Cells) -> str:
     return markdown([row for row in rows if any(row[1:])])
 
 
-def overall(results: Results, metric: str) -> str:
-    """Against the first strategy. On microRTS, a return of 0 counts as 0, and one that solves the map as 1."""
-    cells = tables.Cells(results, metric)
-    solved = results.runs.groupby("task")["solved"].max()
-    ranges = {task: [0.0, solved[task]] for task in cells.tasks}
-    return as_markdown(tables.overall_table(cells, cells.strategies[0], ranges))
-
-
 def side_by_side(results: Results, metrics: list[str]) -> str:
     """A column for each metric, and a row for each task and strategy."""
     columns = [tables.Cells(results, metric) for metric in metrics]
@@ -66,11 +57,11 @@ def side_by_side(results: Results, metrics: list[str]) -> str:
 
 
 def table(folder: Path, words: list[str]) -> str:
-    """The words are one metric, several, or one and then `overall`."""
+    """The words are one metric or several."""
     results = read_results([folder])
     if len(words) == 1:
         return beside_the_authors(folder, tables.Cells(results, words[0]))
-    return overall(results, words[0]) if words[-1] == "overall" else side_by_side(results, words)
+    return side_by_side(results, words)
 
 
 def by_name(figures: pd.Series) -> pd.DataFrame:
@@ -88,15 +79,13 @@ def learning_table(cases: list[str]) -> str:
     rows = [["Task", "`python ...`", "Measure", "Score by seed", "Baseline", "Its score"]]
     for case in cases:
         runs = published.get_group(tuple(case.split("/")))
-        mark = " †" if runs["weights"].isna().any() else ""  # the judge records the weights of each run that it scores
-        names = [(case + mark, f"`{runs['command'].iloc[0]}`")]
+        names = [(case, f"`{runs['command'].iloc[0]}`")]
         scores = [(name, " / ".join(map(short, values))) for name, values in by_name(runs["scores"]).items()]
         baselines = [(name, short(values.mean())) for name, values in by_name(runs["baselines"]).items()]
         rows += [list(chain(*pairs)) for pairs in zip_longest(names, scores, baselines, fillvalue=("", ""))]
-    note = EARLIER if any(row[0].endswith("†") for row in rows) else ""
     if not any(row[-1] for row in rows[1:]):
         rows = [row[:-2] for row in rows]
-    return markdown(rows) + note
+    return markdown(rows)
 
 
 def stored_table(path: Path, columns: list[str]) -> str:
@@ -156,9 +145,9 @@ def main(publish: tuple[str, ...] = ()) -> None:
     outside.draw(ROOT / "docs/outside.png")
     for page in ROOT.glob("docs/*.md"):
         page.write_text(filled(page.read_text("utf-8")), "utf-8")
-    for study, tag in FIGURES:
-        figure = figures.draw(read_results([RESULTS / study]), tag, band="range", log=tag == "approx_kl")
-        figures.save(figure, ROOT / f"docs/{study}_{tag}.png", dpi=110)
+    for study in FIGURES:
+        figure = figures.draw(read_results([RESULTS / study]), "return", band="range")
+        figures.save(figure, ROOT / f"docs/{study}_return.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -127,10 +127,6 @@ def wins(env_id: str, opponents: dict[str, str], run: Trained) -> Scores:
     return {f"win rate against {name}": rate for name, rate in rates.items()}, {}
 
 
-def win_rate(run: Trained) -> Scores:
-    return {"win rate against random play": float(run.row["eval_win_rate"])}, {}
-
-
 def wins_against_bots(run: Trained) -> Scores:
     """Sampled games against each bot of MIX from each corner, whichever of those it was trained on."""
     policy = run.script.load(run.folder)
@@ -166,7 +162,6 @@ MEASURES: dict[str, Callable[[Trained], Scores]] = {
     "kuhn": partial(poker, "kuhn_poker"),
     "leduc": partial(poker, "leduc_poker"),
     "connect-four": partial(wins, "classic/connect_four-v3", CONNECT_FOUR_BOTS),
-    "connect-four-vs-random": win_rate,
     "battle": wins_against_bots,
     "cards": partial(wins, "envs:CardsAEC-v0", CARDS_BOTS),
     "tsp": tour,

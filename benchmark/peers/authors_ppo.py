@@ -2,7 +2,7 @@
 
     python -m benchmark.peers.authors_ppo --strategies naive --learners theirs+ratio ours-ratio-entropy --seeds 1
 
-`theirs+ratio` is their learner with our ratio, and `ours-ratio` is ours, as the study `paper` runs it, with their
+`theirs+ratio` is their learner with our ratio, and `ours-ratio` is ours, a PPO in CleanRL's style, with their
 ratio. One departure has no switch: the observations' statistics move after each rollout, where theirs move at each
 step. A state then has one input for a whole rollout, so the networks see each distinct state once, which saves time.
 """

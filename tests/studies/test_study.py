@@ -185,8 +185,9 @@ def test_the_bundled_studies_use_flags_that_the_scripts_have(path, monkeypatch):
         assert args.exp_name == trial.strategy and isinstance(json.loads(args.env_kwargs), dict)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/results/*/runs.csv")), ids=lambda path: path.parent.name)
-def test_the_stored_studies_open_whole(path):
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+def test_the_results_of_a_study_of_each_release_open_whole(release):
+    path = ROOT / "tests/studies/stored" / release / "runs.csv"
     results = read_results([path.parent])
     stored = pd.read_csv(path)
     assert results.runs["return"][: len(stored)].tolist() == pytest.approx(stored["return"].tolist(), nan_ok=True)
