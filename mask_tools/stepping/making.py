@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import gymnasium.utils.save_video
 import numpy as np
 import pettingzoo
 import torch
@@ -107,9 +106,10 @@ def wrap(env: Any, wrapper: str) -> Any:
 
 
 def record_videos(env: gym.Env, args: Any) -> gym.Env:
+    from gymnasium.utils.save_video import capped_cubic_video_schedule as cubes  # which needs moviepy, an extra
+
     name = f"{'eval' if args.eval_only else 'train'}-{time.time():.0f}"
     # In training, episode 0 is only the reset that finds the mask or bounds.
-    cubes = gym.utils.save_video.capped_cubic_video_schedule
     trigger = (lambda episode: episode == 0) if args.eval_only else (lambda episode: episode > 0 and cubes(episode - 1))
     with warnings.catch_warnings(action="ignore"):  # of overwriting, which the name rules out
         return gym.wrappers.RecordVideo(env, f"{args.run_dir}/videos", trigger, name_prefix=name)
