@@ -2,7 +2,7 @@
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 # These take tensors from either device, and the result lies where the first one does.
@@ -13,8 +13,15 @@ def on_gpu(tensor):
     return getattr(tensor.untyped_storage(), "on_fake_gpu", False)  # so views share the mark
 
 
+def leaves(nested):
+    """Several times as fast as torch's tree_leaves, which matters at every call of torch."""
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    return [leaf for part in nested for leaf in leaves(part)] if isinstance(nested, list | tuple) else [nested]
+
+
 def tensors(nested):
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
 def is_device(value):
@@ -32,7 +39,7 @@ class FakeGpu(TorchFunctionMode):
             return GPU if on_gpu(args[0]) else CPU
 
         inputs = tensors((args, kwargs))
-        named = [torch.device(value) for value in tree_leaves((args, kwargs)) if is_device(value)]
+        named = [torch.device(value) for value in leaves((args, kwargs)) if is_device(value)]
         if name == "cpu" or named:
             to_gpu = bool(named) and named[0].type == "cuda"
             args, kwargs = tree_map(lambda value: CPU if is_device(value) else value, (args, kwargs))

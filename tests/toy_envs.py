@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -35,6 +36,16 @@ OBSERVATION_SPACES = {
 }
 
 
+SAMPLES = {}  # most tests use the same seeds, and sampling a space costs more than the rest of a step
+
+
+def observation(space, seed):
+    if (id(space), seed) not in SAMPLES:
+        space.seed(seed)
+        SAMPLES[id(space), seed] = space.sample(), space  # holding the space keeps its id from being reused
+    return deepcopy(SAMPLES[id(space), seed][0])
+
+
 class Toy(gym.Env):
     """Random observations in episodes of 2 to 5 steps. Subclasses draw what is legal, and offer it in `place`.
 
@@ -58,8 +69,7 @@ class Toy(gym.Env):
         return self.fault == fault and self.steps >= self.fault_at
 
     def show(self):
-        self.inner_space.seed(int(self.np_random.integers(2**31)))
-        obs, offered = self.inner_space.sample(), self.draw()
+        obs, offered = observation(self.inner_space, int(self.np_random.integers(2**31))), self.draw()
         if self.broken("nan_obs"):
             obs = obs * np.nan
         if self.broken("obs_shape"):

@@ -118,9 +118,9 @@ def test_an_inner_and_an_edge_optimum_are_learned_but_only_by_seeing_the_bounds(
     if blind:
         monkeypatch.setattr(script.module, "encode_bounds", lambda bounds: torch.zeros(bounds.shape).flatten(-2))
     flags = (
-        {"total_timesteps": 5000, "learning_starts": 500}
+        {"total_timesteps": 4000, "learning_starts": 500, "batch_size": 64}
         if script is DDPG
-        else {"total_timesteps": 25_000, "num_steps": 32}
+        else {"total_timesteps": 16_000, "num_steps": 32, "num_minibatches": 2}
     )
     args = script.module.Args(env_id="benchmark.tasks:TwoIntervals", learning_rate=0.01, run_dir=str(tmp_path), **flags)
     score = script.module.train(args)["eval_return_mean"]

@@ -64,7 +64,7 @@ def test_a_full_script_trains_evaluates_and_resumes_across_devices(script, gpu, 
     ],
 )
 def test_the_optional_paths(script, flags, gpu, tmp_path):
-    script.train(tmp_path, cuda=True, env_kwargs="{}", eval_episodes=1, **flags)
+    script.train(tmp_path, cuda=True, env_kwargs="{}", eval_episodes=1, eval_max_steps=30, **flags)
     assert gpu.calls_on_gpu > 0
 
 
@@ -72,6 +72,7 @@ def test_the_optional_paths(script, flags, gpu, tmp_path):
 def test_a_minimal_script(name, gpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = importlib.import_module(f"minimal.{name}")
-    short = {"total_timesteps": 64, "num_envs": 2, "num_steps": 8, "learning_starts": 16, "eval_episodes": 1}
+    short = {"total_timesteps": 64, "num_envs": 2, "num_steps": 8, "learning_starts": 16, "update_epochs": 1}
+    short |= {"num_minibatches": 2, "eval_episodes": 1, "eval_max_steps": 30}
     module.train(module.Args(**{field.name: short[field.name] for field in fields(module.Args) if field.name in short}))
     assert gpu.calls_on_gpu > 0

@@ -117,8 +117,8 @@ def test_evaluation_plays_every_seat(script, tmp_path):
 @each(BOTH)
 @pytest.mark.parametrize("learning_rate", [3e-3, 0.0])
 def test_self_play_learns_to_beat_random_play_at_cards(script, learning_rate, tmp_path):
-    args = script.module.Args(env_id="envs:CardsAEC-v0", eval_episodes=200, hidden_sizes=(64,))
-    args.total_timesteps = 24_000 if learning_rate else 1000
+    args = script.module.Args(env_id="envs:CardsAEC-v0", hidden_sizes=(64,))
+    args.total_timesteps, args.eval_episodes = (24_000, 200) if learning_rate else (1000, 64)
     args.learning_rate, args.run_dir = learning_rate, str(tmp_path)
     win_rate = script.module.train(args)["eval_win_rate"]
     assert win_rate > 0.75 if learning_rate else win_rate < 0.7

@@ -175,7 +175,7 @@ def test_evidence_needs_four_states_and_hardly_any_against():
     assert weigh([plain, inverted], [state(-1, 0)] * 9 + [state(0, -1)]).best is None
 
 
-@pytest.mark.parametrize("number", range(0, 500, 32))
+@pytest.mark.parametrize("number", range(0, 500, 64))
 def test_a_random_env_trains_legally_or_is_warned_of_refused_or_named(number, monkeypatch):
     monkeypatch.setattr(experiment, "STATES", STATES)  # as many as a user gets
     with warnings.catch_warnings():

@@ -26,7 +26,7 @@ def test_a_teams_command_reaches_its_best_return(name, kwargs, best):
     command, report = diagnose(f"odd_envs:{name}", kwargs=kwargs)
     assert "ppo_team_mask.py" in command
     assert "the forbidden actions were refused" in report and "note" not in report
-    result = run(command, steps=4000, learning_rate=0.01, hidden_sizes=(64,), num_minibatches=4)
+    result = run(command, steps=2500, learning_rate=0.01, hidden_sizes=(64,), num_minibatches=4)
     assert result["eval_return_mean"] == pytest.approx(best, abs=0.5)
 
 

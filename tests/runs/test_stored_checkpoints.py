@@ -95,7 +95,7 @@ def test_a_stored_run_acts_as_it_did_opens_whole_and_goes_on(stored, tmp_path):
     style = {"deterministic": True} if before["format_version"] >= 4 else {}  # earlier runs were greedy unasked
     np.testing.assert_allclose(actions(script, keywords, run_dir, **style), expected, atol=1e-5)
 
-    script.train(run_dir, env=keywords, resume=True, total_timesteps=1)  # loads every part and saves it again
+    script.train(run_dir, env=keywords, resume=True, total_timesteps=1, eval_episodes=0)  # loads and saves every part
     after = checkpoint(run_dir)
     assert after.keys() >= before.keys() and after["format_version"] == FORMAT_VERSION
     np.testing.assert_allclose(actions(script, keywords, run_dir, deterministic=True), expected, atol=1e-5)
