@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import tyro
 
 from benchmark import store
@@ -56,6 +57,7 @@ def dispatch(shop: JobShop, instance: Instance, policy: Callable[[dict[str, np.n
 
 
 def learned(run_dir: Path, tries: int, instance: Instance) -> float:
+    torch.manual_seed(0)
     shop = JobShop(tries, instance=instance)
     spaces = SimpleNamespace(observation_space=shop.single_observation_space, action_space=shop.single_action_space)
     return dispatch(shop, instance, load_batched(ppo_per_action, run_dir, spaces, greedy=tries == 1))
