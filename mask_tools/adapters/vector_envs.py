@@ -22,7 +22,6 @@ class FromVecEnv(VectorEnv):
 
     def __init__(self, env: Any) -> None:
         if not is_vec_env(env):
-            self.closed = True  # or Gymnasium 1.1 tries to close it when it is collected
             raise TypeError(f"FromVecEnv needs a VecEnv of Stable-Baselines3, not {env}")
         self.venv = env
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}

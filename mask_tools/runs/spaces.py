@@ -49,8 +49,6 @@ def from_plain(plain: Any) -> Any:
             return spaces.Box(
                 np.full(shape, np.asarray(low), dtype), np.full(shape, np.asarray(high), dtype), shape, dtype
             )
-        case ("Discrete", n, start, "int64"):
-            return spaces.Discrete(n, start=start)  # the only kind that Gymnasium 1.1 has
         case ("Discrete", n, start, dtype):
             return spaces.Discrete(n, start=start, dtype=dtype)
         case ("MultiDiscrete", nvec, start, dtype):
