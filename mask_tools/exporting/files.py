@@ -51,7 +51,8 @@ def as_onnx(module: nn.Module, example: Arrays, outputs: list[str]) -> bytes:
         raise InputError(f"the weights take {size:,} bytes, and an .onnx file at most {MOST_ONNX_BYTES:,}: use .pt2")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the packages that it could do without
     with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations
-        converted = torch.onnx.export(traced(module, example), dynamo=True, verbose=False)
+        # Unless it is told to optimise, torch 2.6 splits a mask with an operator that onnxruntime lacks for bools.
+        converted = torch.onnx.export(traced(module, example), dynamo=True, optimize=True, verbose=False)
     assert converted is not None
 
     # Torch names values after operators, such as `view`, and so may a Dict's key be. The prefix keeps them apart.
